@@ -1,0 +1,1 @@
+"""A drop-in `jax.jit` that rolls Python loops back up."""

@@ -1,0 +1,5 @@
+import sys
+
+from reroll.cli import main
+
+sys.exit(main())

@@ -1,0 +1,9 @@
+"""The warnings and exceptions that reroll raises."""
+
+
+class RewriteWarning(UserWarning):
+    """A rewrite failed its check or hit an internal error, so the program was kept as traced."""
+
+
+class CheckError(Exception):
+    """A proposed rewrite could not be shown equal to the traced program."""

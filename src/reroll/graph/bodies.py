@@ -1,0 +1,60 @@
+"""The jaxprs nested inside an equation: reading them, counting them and swapping them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from reroll import _jax
+
+# The parameters whose jaxpr may be swapped for another of the same type. The default is none.
+REWRITABLE: dict[str, tuple[str, ...]] = {
+    "jit": ("jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "remat2": ("jaxpr",),
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "shard_map": ("jaxpr",),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+}
+
+
+def bodies_of(eqn: JaxprEqn) -> Iterator[Any]:
+    """Every jaxpr among the parameters of `eqn`, closed or not."""
+    for value in eqn.params.values():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Jaxpr | ClosedJaxpr):
+                yield item
+
+
+def count_equations(jaxpr: Any, known: dict[int, int] | None = None) -> int:
+    """The equations of `jaxpr`, with a nested body counted once for each call of it."""
+    known = {} if known is None else known
+    if id(jaxpr) not in known:
+        nested = (count_equations(body, known) for eqn in jaxpr.eqns for body in bodies_of(eqn))
+        known[id(jaxpr)] = len(jaxpr.eqns) + sum(nested)
+    return known[id(jaxpr)]
+
+
+def map_bodies(eqn: JaxprEqn, rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]) -> JaxprEqn:
+    """`eqn` with `rewrite` applied to each body; `eqn` itself if none changed.
+
+    Several primitives reject a body that has constants, so `rewrite` must not add any.
+    """
+
+    def one(body: Any) -> Any:
+        if isinstance(body, tuple):
+            items = tuple(map(one, body))
+            return body if all(new is old for new, old in zip(items, body)) else items
+        closed = _jax.as_closed(body)
+        rewritten = rewrite(closed)
+        if rewritten is closed:
+            return body
+        return rewritten if isinstance(body, ClosedJaxpr) else rewritten.jaxpr
+
+    bodies = {name: one(eqn.params[name]) for name in REWRITABLE.get(eqn.primitive.name, ())}
+    if all(body is eqn.params[name] for name, body in bodies.items()):
+        return eqn
+    return eqn.replace(params=eqn.params | bodies)

@@ -1,0 +1,62 @@
+"""Where in the user's source an equation came from."""
+
+import functools
+import os
+import sysconfig
+from dataclasses import dataclass
+from types import CodeType
+
+from jax.extend.core import JaxprEqn
+
+from reroll import _jax
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+
+Frame = tuple[CodeType, int]  # a function and the offset of the instruction that it is running
+
+
+@dataclass(frozen=True, order=True)
+class Place:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+UNKNOWN = Place("<unknown>", 0)
+
+
+@functools.cache
+def is_program_file(file: str) -> bool:
+    """Whether `file` belongs to the traced program, its libraries included, and not to JAX or reroll."""
+    return _jax.is_outside_jax(file) and not file.startswith(_OWN_FOLDER)
+
+
+@functools.cache
+def is_library_file(file: str) -> bool:
+    """Whether `file` is installed code, which its user cannot be expected to edit."""
+    installed = any(part in _LIBRARY_FOLDERS for part in file.split(os.sep))
+    return installed or file.startswith((_OWN_FOLDER, sysconfig.get_path("stdlib"), "<frozen"))
+
+
+def frames_of(eqn: JaxprEqn) -> list[Frame]:
+    """The traced program's frames at `eqn`, innermost first."""
+    traceback = eqn.source_info.traceback
+    if traceback is None:
+        return []
+    return [frame for frame in zip(*traceback.raw_frames()) if is_program_file(frame[0].co_filename)]
+
+
+def line_at(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
+def place_of(eqn: JaxprEqn) -> Place:
+    """The user's own line for `eqn`, or a library's if no line of the user's led to it."""
+    frames = frames_of(eqn)
+    for code, offset in [frame for frame in frames if not is_library_file(frame[0].co_filename)] or frames:
+        return Place(code.co_filename, line_at(code, offset))
+    return UNKNOWN
