@@ -1,0 +1,1 @@
+"""Buffer sizes and lifetimes, and the tiling pass."""

@@ -1,0 +1,29 @@
+"""Memory sizes as people type them."""
+
+import math
+import numbers
+import re
+
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.IGNORECASE)
+# A comma counts only between groups of three digits: "1,5 GB" must not be read as 15 GB.
+_DIGIT_SEPARATOR = re.compile(r"(?<=\d)(?:_(?=\d)|,(?=\d{3}(?!\d)))")
+_REMEDY = 'Use a number of bytes, or a size such as "512MB" or "1.5 GiB".'
+
+
+def parse_size(size: int | float | str) -> int:
+    """The bytes in a `memory_limit`. MB is 10^6 bytes and MiB is 2^20; case and spaces are free."""
+    if isinstance(size, bool) or not isinstance(size, str | numbers.Real):
+        raise TypeError(f"memory_limit={size!r} is not a size. {_REMEDY}")
+    count = _parse_text(size) if isinstance(size, str) else size
+    if not 1 <= count < math.inf:
+        raise ValueError(f"memory_limit={size!r} is not a finite size of one byte or more. {_REMEDY}")
+    return round(count)
+
+
+def _parse_text(text: str) -> float:
+    match = _SIZE.fullmatch(_DIGIT_SEPARATOR.sub("", text.strip()))
+    if match is None:
+        raise ValueError(f"memory_limit={text!r} is not a size. {_REMEDY}")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    return float(number) * (1024 if binary else 1000) ** power
