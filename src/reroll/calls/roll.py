@@ -1,0 +1,59 @@
+"""The transformation alone, and the gradients that apply it before differentiating."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from reroll import _jax
+from reroll.calls.tracing import trace_call
+from reroll.options import Optimize, Options, disabled
+from reroll.pipeline import rewrite
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Taken before `install()` can put ours in their place.
+_jax_grad, _jax_value_and_grad = jax.grad, jax.value_and_grad
+
+
+def roll(
+    fn: Callable[P, R], *, optimize: Optimize = "balanced", reorder_sums: bool = False
+) -> Callable[P, R]:
+    """`fn` with its Python loops rolled back up, and nothing compiled.
+
+    The result composes with `jax.jit`, `jax.grad`, `jax.vmap` and `jax.make_jaxpr`. Each call traces
+    `fn` on the JAX arrays among its arguments. If `fn` needs their values, as in `if x > 0`, it is
+    called again with the arguments as they came.
+    """
+    options = Options(optimize, reorder_sums)
+
+    @functools.wraps(fn, updated=())
+    def rolled(*args: Any, **kwargs: Any) -> Any:
+        if disabled() or jax.config.jax_disable_jit:
+            return fn(*args, **kwargs)
+        try:
+            call = trace_call(fn, args, kwargs, lambda leaf: isinstance(leaf, jax.Array))
+        except Exception:
+            # A need for values shows as many kinds of error. A real fault is raised again just below.
+            pass
+        else:
+            return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
+        return fn(*args, **kwargs)
+
+    return rolled
+
+
+def grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *args: Any, **kwargs: Any
+) -> Callable[..., Any]:
+    """`jax.grad`, with the same arguments, of the rolled `fun`."""
+    return _jax_grad(roll(fun), argnums, *args, **kwargs)
+
+
+def value_and_grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *args: Any, **kwargs: Any
+) -> Callable[..., Any]:
+    """`jax.value_and_grad`, with the same arguments, of the rolled `fun`."""
+    return _jax_value_and_grad(roll(fun), argnums, *args, **kwargs)
