@@ -1,11 +1,28 @@
 """Everything that depends on JAX's private API or on its version."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import api_util, core, dtypes, source_info_util
-from jax._src.interpreters import partial_eval
+import numpy as np
+from jax._src import (
+    api_util,
+    cache_key,
+    compilation_cache,
+    compiler,
+    config,
+    core,
+    dtypes,
+    linear_util,
+    literals,
+    pjit,
+    sharding_impls,
+    source_info_util,
+)
+from jax._src.interpreters import partial_eval, pxla
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
@@ -61,3 +78,127 @@ def inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
 
     trace.frame.tracing_eqns.extend(map(adopt, jaxpr.eqns))
     return list(map(tracer, jaxpr.outvars))
+
+
+is_eager = core.trace_state_clean
+is_under_jit = core.unsafe_am_i_under_a_jit
+
+
+def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str) -> ClosedJaxpr:
+    """`jax.make_jaxpr` for flat arguments and results, without the half millisecond that it spends on jit."""
+    info = core.DebugInfo(name, name, None, None)
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
+        linear_util.wrap_init(flat, debug_info=info), types
+    )
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def with_consts_as_inputs(closed: ClosedJaxpr) -> ClosedJaxpr:
+    return as_closed(partial_eval.convert_constvars_jaxpr(closed.jaxpr))
+
+
+def typed_copy(value: Any, aval: Any) -> Any:
+    """A copy of `value` that can stand in a jaxpr as a literal or constant of type `aval`."""
+    return literals.TypedNdArray(np.array(value, aval.dtype), aval)
+
+
+def with_leading_inputs(primitive: str, params: dict[str, Any], count: int) -> dict[str, Any]:
+    """The parameters of an equation whose bodies have each gained `count` inputs in front."""
+    changed: dict[str, Any] = {}
+    if primitive == "jit":
+        defaults = {"in_shardings": sharding_impls.UNSPECIFIED, "in_layouts": None, "donated_invars": False}
+        changed = {key: (default,) * count + tuple(params[key]) for key, default in defaults.items()}
+    elif primitive == "while":
+        changed = {key: params[key] + count for key in ("cond_nconsts", "body_nconsts")}
+    elif primitive == "remat2" and isinstance(params["prevent_cse"], tuple):
+        changed = {"prevent_cse": (False,) * count + params["prevent_cse"]}
+    elif primitive == "scan" and "num_consts" in params:
+        changed = {"num_consts": params["num_consts"] + count}
+    elif primitive == "scan":
+        from jax._src import flattree
+
+        consts, *rest = params["ft_in"].unpack()
+        changed = {"ft_in": flattree.pack((flattree.nones(len(consts) + count), *rest))}
+    return params | changed
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A lowered program on its way to XLA."""
+
+    compile: Callable[[], Any]
+    backend: Any
+    module: Any
+    devices: np.ndarray
+    options: Any
+    callbacks: Sequence[Any]
+    device_list: Any
+
+    def is_storable(self) -> bool:
+        # Such compiles exchange data between processes or runs, so none of them may be skipped.
+        is_joint = jax.process_count() > 1 and (
+            self.backend.platform != "cpu" or config.share_binary_between_hosts.value
+        )
+        can_load = not self.callbacks or jax.__version_info__ >= (0, 12, 1)
+        return can_load and not is_joint and not config.enable_pgle.value
+
+    def key(self) -> str:
+        return cache_key.get(self.module, self.devices, self.options, self.backend)
+
+    def load(self, payload: bytes) -> Any:
+        callbacks = [self.callbacks] if self.callbacks else []
+        return self.backend.deserialize_executable(payload, self.device_list, self.options, *callbacks)
+
+    def is_in_jax_cache(self) -> bool:
+        key = compiler._get_cache_key(self.options, self.backend, self.module, self.devices)
+        return key is not None and compiler._is_executable_in_cache(self.backend, key)
+
+
+StandIn = tuple[ClosedJaxpr, list[Any]]  # a jaxpr to run in place of another, and its extra leading inputs
+
+
+@functools.cache
+def intercept(
+    stand_in: Callable[[str, ClosedJaxpr], StandIn | None],
+    is_wanted: Callable[[str], bool],
+    load_or_compile: Callable[[Compilation], Any],
+) -> None:
+    """Step into jit's slow path, where JAX offers no hook and its own cache is for the whole process.
+
+    The first two are asked with the name of the jitted function, and a refusal leaves JAX's way as it is.
+    """
+    jax_call, jax_lower, jax_compile = (
+        pjit._pjit_call_impl_python,
+        pxla.lower_sharding_computation,
+        compiler.compile_or_get_cached,
+    )
+    wanted_modules: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def call(*args: Any, **params: Any) -> Any:
+        if (answer := stand_in(params["name"], params["jaxpr"])) is None:
+            return jax_call(*args, **params)
+        params["jaxpr"], extra = answer
+        results, compiled, profiler, hidden = jax_call(
+            *extra, *args, **with_leading_inputs("jit", params, len(extra))
+        )
+        # The C++ path puts `hidden` before the arguments of every later call, so place them just once.
+        shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
+        with jax.transfer_guard("allow"):
+            extra = [jax.device_put(x, shardings.get(i)) for i, x in enumerate(extra, len(hidden))]
+        return results, compiled, profiler, [*hidden, *extra]
+
+    def lower(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:
+        lowered = jax_lower(jaxpr, api, name, *args, **kwargs)
+        if is_wanted(name):
+            wanted_modules.add(lowered.stablehlo())
+        return lowered
+
+    def compile_module(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        compile_it = functools.partial(jax_compile, backend, module, *args, **kwargs)
+        if module not in wanted_modules:
+            return compile_it()
+        return load_or_compile(Compilation(compile_it, backend, module, *args[:4]))
+
+    pjit._pjit_call_impl_python = call
+    pxla.lower_sharding_computation = lower
+    compiler.compile_or_get_cached = compile_module

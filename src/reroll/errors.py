@@ -7,3 +7,7 @@ class RewriteWarning(UserWarning):
 
 class CheckError(Exception):
     """A proposed rewrite could not be shown equal to the traced program."""
+
+
+class CacheWarning(UserWarning):
+    """A cache could not be used, so the program was traced or compiled as if there were none."""
