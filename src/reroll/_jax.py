@@ -202,3 +202,11 @@ def intercept(
     pjit._pjit_call_impl_python = call
     pxla.lower_sharding_computation = lower
     compiler.compile_or_get_cached = compile_module
+
+
+def scan_arity(eqn: Any) -> tuple[int, int]:
+    """How many constants, and then how many carries, lead the operands of a `scan`."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)

@@ -11,3 +11,11 @@ class CheckError(Exception):
 
 class CacheWarning(UserWarning):
     """A cache could not be used, so the program was traced or compiled as if there were none."""
+
+
+class MemoryLimitError(MemoryError):
+    """A program cannot be made to fit its `memory_limit`."""
+
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self.needed = needed  # a limit that would work, in bytes

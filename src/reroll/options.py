@@ -12,6 +12,7 @@ class Options:
     optimize: Optimize = "balanced"
     reorder_sums: bool = False
     memory_limit: int | None = None  # bytes
+    devices: int = 1  # how many devices the shardings given to `jit` span, which a jaxpr does not show
 
     def __post_init__(self) -> None:
         if self.optimize not in get_args(Optimize):
