@@ -34,6 +34,9 @@ if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
 # Later versions merged the two classes, so that any jaxpr may carry constants.
 JAXPRS_ARE_CLOSED: bool = Jaxpr is ClosedJaxpr
 
+# JAX's own, even if `install()` has replaced the public names.
+jit, pmap, grad, value_and_grad = jax.jit, jax.pmap, jax.grad, jax.value_and_grad
+
 is_outside_jax = source_info_util.is_user_filename
 
 

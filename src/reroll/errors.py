@@ -19,3 +19,7 @@ class MemoryLimitError(MemoryError):
     def __init__(self, message: str, needed: int = 0) -> None:
         super().__init__(message)
         self.needed = needed  # a limit that would work, in bytes
+
+
+class RecompileWarning(UserWarning):
+    """A static attribute keeps changing, and each new value costs a compile."""
