@@ -1,6 +1,8 @@
 """Everything that depends on JAX's private API or on its version."""
 
 import functools
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import (
+    api,
     api_util,
+    array,
     cache_key,
-    compilation_cache,
     compiler,
     config,
     core,
@@ -21,8 +24,10 @@ from jax._src import (
     pjit,
     sharding_impls,
     source_info_util,
+    traceback_util,
 )
 from jax._src.interpreters import partial_eval, pxla
+from jax._src.numpy import array_methods
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
 if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
@@ -213,3 +218,44 @@ def scan_arity(eqn: Any) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def observation_points() -> dict[str, tuple[Any, str]]:
+    """The owner and name of each private function that the doctor wraps while it watches a program."""
+    return {
+        "make_jit": (pjit, "make_jit"),
+        "trace_jit": (pjit, "_trace_for_jit"),
+        "trace": (partial_eval, "trace_to_jaxpr"),
+        "execute": (pxla.ExecuteReplicated, "__call__"),
+        "fetch": (array.ArrayImpl, "_value"),
+        "block": (array.ArrayImpl, "block_until_ready"),
+        "block_all": (api.xc, "batched_block_until_ready"),
+        "update": (array_methods, "_IndexUpdateRef"),
+    }
+
+
+# Holds `hook(jitted, args, kwargs, result)`, which C++ calls after each call that needed no compile.
+after_cached_call: Any = api._post_hook_state
+
+
+def traced_call(fn: Any, info: Any, *rest: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any], set[Any]]:
+    """From the arguments of `trace_jit`: the function, its arguments, and the static positions and names."""
+    args, kwargs = rest[-2:]
+    static = {position % len(args) for position in info.static_argnums if args} | set(info.static_argnames)
+    if getattr(fn, "_apply_primitive", False):  # an eager operation, whose parameters are static too
+        kwargs = inspect.getclosurevars(fn).nonlocals["params"]
+        static = set(kwargs)
+    return fn, args, kwargs, static
+
+
+def jaxpr_being_lowered() -> ClosedJaxpr | None:
+    """The program that a listener to the lowering event is being told about."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    lowerings = (frame for frame in frames if frame.f_code.co_name == "_cached_lowering_to_hlo")
+    return next((frame.f_locals["closed_jaxpr"] for frame in lowerings), None)
+
+
+def hide_frames(file: str) -> None:
+    """Keep the frames of `file` out of the source locations and tracebacks that JAX shows."""
+    source_info_util.register_exclusion(file)
+    traceback_util.register_exclusion(file)
