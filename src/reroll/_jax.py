@@ -259,3 +259,8 @@ def hide_frames(file: str) -> None:
     """Keep the frames of `file` out of the source locations and tracebacks that JAX shows."""
     source_info_util.register_exclusion(file)
     traceback_util.register_exclusion(file)
+
+
+def trace_settings() -> list[Any]:
+    """The settings that JAX keys its own traces by, context managers included."""
+    return [value for value in config.trace_context() if not isinstance(value, core.AxisEnv)]
