@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
+from reroll.calls.environment import apply_on_first_import
+
 
 @dataclass(frozen=True)
 class Program:
@@ -41,6 +43,7 @@ def run_program(program: Program) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = ["-m" if program.is_module else program.target, *program.args]
+    apply_on_first_import()
     # The function behind `python -m`. The public ones put `__main__` and `sys.argv` back when they
     # return, too early for threads and exit handlers.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]

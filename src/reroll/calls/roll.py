@@ -1,21 +1,18 @@
 """The transformation alone, and the gradients that apply it before differentiating."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
 from reroll import _jax
-from reroll.calls.tracing import trace_call
+from reroll.calls.repack import call_unpacked
+from reroll.calls.tracing import trace_call, wraps
 from reroll.options import Optimize, Options, disabled
 from reroll.pipeline import rewrite
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# Taken before `install()` can put ours in their place.
-_jax_grad, _jax_value_and_grad = jax.grad, jax.value_and_grad
 
 
 def roll(
@@ -27,20 +24,26 @@ def roll(
     `fn` on the JAX arrays among its arguments. If `fn` needs their values, as in `if x > 0`, it is
     called again with the arguments as they came.
     """
+    if not callable(fn):
+        raise TypeError(f"Expected a callable value, got {fn!r}. Pass the function itself, not its result.")
     options = Options(optimize, reorder_sums)
 
-    @functools.wraps(fn, updated=())
+    @wraps(fn)
+    def opened(*args: Any, **kwargs: Any) -> Any:
+        return call_unpacked(fn, args, kwargs)
+
+    @wraps(fn)
     def rolled(*args: Any, **kwargs: Any) -> Any:
         if disabled() or jax.config.jax_disable_jit:
-            return fn(*args, **kwargs)
+            return opened(*args, **kwargs)
         try:
-            call = trace_call(fn, args, kwargs, lambda leaf: isinstance(leaf, jax.Array))
+            call = trace_call(opened, args, kwargs, lambda leaf: isinstance(leaf, jax.Array))
         except Exception:
             # A need for values shows as many kinds of error. A real fault is raised again just below.
             pass
         else:
             return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
-        return fn(*args, **kwargs)
+        return opened(*args, **kwargs)
 
     return rolled
 
@@ -49,11 +52,11 @@ def grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *args: Any, **kwargs: Any
 ) -> Callable[..., Any]:
     """`jax.grad`, with the same arguments, of the rolled `fun`."""
-    return _jax_grad(roll(fun), argnums, *args, **kwargs)
+    return _jax.grad(roll(fun), argnums, *args, **kwargs)
 
 
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, *args: Any, **kwargs: Any
 ) -> Callable[..., Any]:
     """`jax.value_and_grad`, with the same arguments, of the rolled `fun`."""
-    return _jax_value_and_grad(roll(fun), argnums, *args, **kwargs)
+    return _jax.value_and_grad(roll(fun), argnums, *args, **kwargs)

@@ -1,5 +1,6 @@
 """From a Python call to a jaxpr, and from the jaxpr's outputs back to the call's result."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
+
+Key = int | str  # an argument's position or keyword
 
 
 @dataclass(frozen=True)
@@ -54,17 +57,17 @@ def trace_call(
     is_input: Callable[[Any], bool] = is_tracer,
 ) -> TracedCall:
     """Trace `fn` once. Leaves that are not inputs reach it as they are, and so do whole arguments."""
-    arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    arguments = keyed(args, kwargs)
     inputs: list[Any] = []
-    holes: dict[int | str, Holes] = {}
-    parameters = dict(enumerate(positional_names(fn)))
+    holes: dict[Key, Holes] = {}
+    parameters = positional_names(fn)
     input_names: list[str] = []
     for name, argument in arguments.items():
         taken, rest = take(argument, is_input)
         if taken:
             inputs += taken
             holes[name] = rest
-            root = name if isinstance(name, str) else parameters.get(name, f"args[{name - len(parameters)}]")
+            root = argument_name(parameters, name)
             paths = jax.tree.leaves_with_path(argument)
             input_names += [root + jax.tree_util.keystr(paths[position][0]) for position in rest.positions]
     results: list[Holes] = []
@@ -74,8 +77,8 @@ def trace_call(
         filled = arguments | {
             name: rest.fill([next(supply) for _ in rest.positions]) for name, rest in holes.items()
         }
-        positional = [filled[position] for position in range(len(args))]
-        outputs, rest = take(fn(*positional, **{name: filled[name] for name in kwargs}), is_tracer)
+        positional, named = unkeyed(filled)
+        outputs, rest = take(fn(*positional, **named), is_tracer)
         results.append(rest)
         return outputs
 
@@ -90,3 +93,34 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
     except ValueError:  # some built-in functions have no signature
         return []
     return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+
+
+def argument_name(parameters: Sequence[str], key: Key) -> str:
+    """What JAX's errors call the argument at this position or keyword."""
+    if isinstance(key, str):
+        return key
+    return parameters[key] if key < len(parameters) else f"args[{key - len(parameters)}]"
+
+
+def keyed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
+    values: dict[Any, Any] = dict(enumerate(args))
+    values.update(kwargs)
+    return values
+
+
+def unkeyed(values: Mapping[Key, Any]) -> tuple[list[Any], dict[str, Any]]:
+    args = [value for key, value in values.items() if isinstance(key, int)]
+    return args, {key: value for key, value in values.items() if isinstance(key, str)}
+
+
+def wraps(fn: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """As `functools.wraps`, but naming what has no name as JAX does, and not copying attributes."""
+
+    def decorate(wrapper: Callable[..., Any]) -> Any:
+        named = fn
+        while isinstance(named, functools.partial):
+            named = named.func
+        wrapper.__name__ = wrapper.__qualname__ = getattr(named, "__name__", named.__class__.__name__)
+        return functools.update_wrapper(wrapper, fn, updated=())
+
+    return decorate

@@ -1,0 +1,177 @@
+"""The calling conventions that `reroll.jit` adds to those of `jax.jit`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from reroll.calls.pack import is_packed
+from reroll.calls.repack import Repacker
+from reroll.calls.shardings import constrain
+from reroll.calls.skeleton import HOLE, join
+from reroll.calls.split import Split, StaticHistory, first_change, split_rejected, split_result, split_self
+from reroll.calls.tracing import Key, argument_name, keyed, positional_names, unkeyed, wraps
+
+_SHARDINGS = ("in_shardings", "out_shardings")
+
+
+class Variant(NamedTuple):
+    """How the options that `jax.jit` gets differ from the user's."""
+
+    demoted: tuple[Key, ...] = ()  # static arguments that hold arrays, and so are passed split
+    constrained: bool = False  # whether the shardings are applied inside the trace
+
+
+PLAIN = Variant()
+
+
+class Adapted(NamedTuple):
+    """A call as `jax.jit` gets it."""
+
+    variant: Variant
+    args: list[Any]
+    kwargs: dict[str, Any]
+    is_split: bool
+
+
+class NeedsConstraintsError(Exception):
+    """A packed argument met shardings that `jax.jit` would apply to its buffers. The call is made again."""
+
+
+class Boundary:
+    """Carries a call's values to `jax.jit` in a form that it accepts, and back to the user's function."""
+
+    def __init__(self, fn: Callable[..., Any], jit_options: Mapping[str, Any]) -> None:
+        self.fn, self.jit_options = fn, jit_options
+        self._has_shardings = any(jit_options.get(name) is not None for name in _SHARDINGS)
+        self._history = StaticHistory()
+
+    @functools.cached_property
+    def parameters(self) -> list[str]:
+        return positional_names(self.fn)
+
+    def _aliases(self, keys: Iterable[Key]) -> set[Key]:
+        """`keys` both by position and by keyword."""
+        pairs, keys = list(enumerate(self.parameters)), set(keys)
+        return keys | {key for pair in pairs if not keys.isdisjoint(pair) for key in pair}
+
+    @functools.cached_property
+    def _static(self) -> set[Key]:
+        numbers, names = (self.jit_options.get(name) for name in ("static_argnums", "static_argnames"))
+        given = [
+            key
+            for keys in (numbers, names)
+            if keys is not None
+            for key in (keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys])
+        ]
+        # As in JAX, either option implies the other only when given alone.
+        return self._aliases(given) if numbers is None or names is None else set(given)
+
+    def is_static(self, key: Key, count: int) -> bool:
+        """Whether the user made this argument static, in a call with `count` positional arguments."""
+        return key in self._static or (isinstance(key, int) and key - count in self._static)
+
+    def adapt(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, has_self: bool, splits: bool
+    ) -> Adapted:
+        values, demoted, changed = keyed(args, kwargs), [], False
+        for key, value in values.items() if splits else ():
+            is_self = has_self and key == 0
+            if self._static and self.is_static(key, len(args)):
+                values[key] = _split_static(value, is_self)
+                demoted += [key] * (values[key] is not value)
+            else:
+                values[key] = split_self(value) if is_self else split_rejected(value)
+            changed |= values[key] is not value
+        constrained = self._has_shardings and (changed or _holds_packed(values, self._dynamic(values)))
+        variant = Variant(tuple(demoted), constrained) if demoted or constrained else PLAIN
+        return Adapted(variant, *unkeyed(values), changed)
+
+    def _dynamic(self, values: Mapping[Key, Any]) -> list[Key]:
+        count = sum(isinstance(key, int) for key in values)
+        return [key for key in values if not self.is_static(key, count)]
+
+    def prepare(self, variant: Variant) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """The function and the options that `jax.jit` gets."""
+        jit_options = {
+            name: value
+            for name, value in self.jit_options.items()
+            if not (variant.constrained and name in _SHARDINGS)
+        }
+        if variant.demoted:
+            static = self._static - self._aliases(variant.demoted)
+            jit_options["static_argnums"] = sorted(key for key in static if not isinstance(key, str))
+            jit_options["static_argnames"] = sorted(key for key in static if isinstance(key, str))
+
+        @wraps(self.fn)
+        def opened(*args: Any, **kwargs: Any) -> Any:
+            return self._call(variant, args, kwargs)
+
+        return opened, jit_options
+
+    def _call(self, variant: Variant, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call the user's function on the values that the user passed, and return what `jax.jit` accepts."""
+        values = keyed(args, kwargs)
+        dynamic = self._dynamic(values)
+        if variant.constrained:
+            positions = [key for key in dynamic if isinstance(key, int)]
+            shardings = self.jit_options.get("in_shardings")
+            shardings = tuple(shardings) if isinstance(shardings, list) else shardings
+            values.update(zip(positions, constrain(tuple(values[key] for key in positions), shardings)))
+        elif self._has_shardings and _holds_packed(values, dynamic):
+            raise NeedsConstraintsError
+        repacker = Repacker()
+        splits = {key: value for key, value in values.items() if isinstance(value, Split)}
+        values |= {key: repacker.unpack(values[key]) for key in dynamic if key not in splits}
+        for key, split in splits.items():
+            self._history.record(self._name(key), split, *self._describe())
+            values[key] = join(split.skeleton, split.arrays, repacker.unpack)
+        selves = {key: split_self(values[key]) for key, split in splits.items() if split.is_self}
+
+        args, kwargs = unkeyed(values)
+        result = self.fn(*args, **kwargs)
+
+        for key, before in selves.items():
+            self._refuse_assignment(key, first_change(before, values[key]))
+        result = repacker.repack(result)
+        if splits:
+            kinds = (type(values[key]) for key in selves)
+            result = split_result(result, tuple(kind for kind in kinds if kind not in (tuple, list, dict)))
+        return constrain(result, self.jit_options.get("out_shardings")) if variant.constrained else result
+
+    def _name(self, key: Key) -> str:
+        return argument_name(self.parameters, key)
+
+    def _describe(self) -> tuple[str, tuple[str, int]]:
+        """The function's name, and the file and line that define it."""
+        code = getattr(inspect.unwrap(self.fn), "__code__", None)
+        return (
+            (code.co_qualname, (code.co_filename, code.co_firstlineno))
+            if code
+            else (str(self.fn), ("<unknown>", 0))
+        )
+
+    def _refuse_assignment(self, key: Key, path: str | None) -> None:
+        if path is not None:
+            name, (file, line) = self._describe()
+            raise AttributeError(
+                f"{file}:{line}: {name} assigns to `{self._name(key)}{path}`, but under reroll.jit it works on a "
+                "copy, and only while it is traced. Return the new value, and assign it in the caller."
+            )
+
+
+def _holds_packed(values: Mapping[Key, Any], keys: Sequence[Key]) -> bool:
+    return any(map(is_packed, jax.tree.leaves([values[key] for key in keys], is_leaf=is_packed)))
+
+
+def _split_static(value: Any, is_self: bool) -> Any:
+    """A static argument as it is, unless `jax.jit` would reject it for the arrays that it holds."""
+    try:
+        hash(value)
+    except TypeError:
+        split = split_self(value)
+        if is_self or (split.arrays and split.skeleton is not HOLE):
+            return split
+    return value

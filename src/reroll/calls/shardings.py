@@ -1,0 +1,64 @@
+"""`in_shardings` and `out_shardings` for values that reach `jax.jit` in another form than the user's.
+
+The user's shardings describe the original trees, so they are applied inside the trace, where those
+are known.
+"""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from reroll.calls.pack import Packed, is_packed
+from reroll.calls.rows import with_row_axis
+from reroll.calls.split import Split
+
+
+def constrain(tree: Any, shardings: Any) -> Any:
+    """`tree` placed as `shardings` says, which is a prefix of it as for `jax.jit`."""
+    if shardings is None:
+        return tree
+    if is_packed(tree) and not is_packed(shardings):
+        return constrain(tree, _for_buffers(tree, shardings))
+    if jax.tree_util.all_leaves([shardings]):
+        if jax.tree_util.all_leaves([tree]):
+            return _place(tree, shardings) if isinstance(tree, jax.Array) else tree
+        return jax.tree.map(lambda node: constrain(node, shardings), tree, is_leaf=is_packed)
+    if isinstance(tree, Split):
+        original = tree.join()
+        placed = jax.tree.leaves(constrain(original, shardings))
+        changes = dict(zip(map(id, jax.tree.leaves(original)), placed))
+        return jax.tree.map(lambda array: changes.get(id(array), array), tree)
+    return jax.tree.map(
+        lambda part, node: constrain(node, part), shardings, tree, is_leaf=lambda node: node is not shardings
+    )
+
+
+def _for_buffers(packed: Packed, shardings: Any) -> Packed:
+    treedef = packed.layout.treedef
+    numbered = treedef.unflatten(range(treedef.num_leaves))
+    prefix, prefix_treedef = jax.tree.flatten(shardings, is_leaf=lambda node: node is None)
+    by_leaf = [
+        part
+        for part, subtree in zip(prefix, prefix_treedef.flatten_up_to(numbered))
+        for _ in jax.tree.leaves(subtree)
+    ]
+    buffers = []
+    for group in packed.layout.groups:
+        first, *others = dict.fromkeys(by_leaf[position] for position in group.positions)
+        if others:
+            raise ValueError(
+                f"Leaves that share a packed buffer were given different shardings, {first} and {others[0]}. "
+                "Place the tree with jax.device_put before reroll.pack, which then keeps them apart."
+            )
+        buffers.append(first if group.rank is None else with_row_axis(first))
+    return Packed(tuple(buffers), packed.layout)
+
+
+def _place(array: jax.Array, sharding: Any) -> jax.Array:
+    mesh = jax.sharding.get_abstract_mesh() if isinstance(sharding, PartitionSpec) else None
+    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else mesh
+    # On explicit axes a constraint only asserts.
+    if mesh is not None and mesh.explicit_axes:
+        return jax.sharding.reshard(array, sharding)
+    return jax.lax.with_sharding_constraint(array, sharding)

@@ -1,0 +1,141 @@
+"""Arguments and results that `jax.jit` would reject, in a form that it accepts."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from reroll.calls.skeleton import HOLE, Hole, Skeleton, Tree, join, parts
+from reroll.calls.splitter import Splitter
+from reroll.errors import RecompileWarning
+
+# The number of values that one attribute may take before its compiles are reported.
+_COMPILES_BEFORE_WARNING = 5
+
+
+@dataclass(eq=False, slots=True)
+class Split:
+    """A pytree whose leaves are an object's arrays. The rest of the object is static."""
+
+    arrays: Sequence[Any]
+    skeleton: Skeleton
+    is_self: bool  # whether it is treated as `self` is: scalars static too, and never assigned to
+
+    def join(self) -> Any:
+        return join(self.skeleton, self.arrays)
+
+
+class _Path(str):
+    """A pytree key that prints as it is."""
+
+
+def _flatten_with_paths(split: Split) -> tuple[Any, Any]:
+    paths = [_Path(path) for path, part in parts(split.skeleton) if part is HOLE]
+    return list(zip(paths, split.arrays, strict=True)), (split.skeleton, split.is_self)
+
+
+jax.tree_util.register_pytree_with_keys(
+    Split,
+    _flatten_with_paths,
+    lambda static, arrays: Split(arrays, *static),
+    lambda split: (split.arrays, (split.skeleton, split.is_self)),
+)
+
+
+def split_self(value: Any) -> Split:
+    splitter = Splitter()
+    return Split(splitter.arrays, splitter.split(value), True)
+
+
+def split_rejected(value: Any) -> Any:
+    """`value` with the leaves that `jax.jit` rejects made static; `value` itself if it has none."""
+    if _is_for_jax(type(value)):
+        return value
+    leaves, treedef = jax.tree_util.tree_flatten(value)
+    if all(map(_is_for_jax, map(type, leaves))):
+        return value
+    splitter = Splitter()
+    children = [splitter.hole(leaf) if _is_for_jax(type(leaf)) else splitter.split(leaf) for leaf in leaves]
+    return Split(splitter.arrays, Tree(treedef, tuple(children)), False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_for_jax(kind: type) -> bool:
+    """Whether `jax.jit` accepts such a leaf, or it is another library's array, for which JAX has advice."""
+    if issubclass(kind, str | bytes | type):
+        return False
+    numbers = int | float | complex | np.generic
+    abstract = jax.core.Tracer | jax.Ref | jax.ShapeDtypeStruct | jax.core.ShapedArray
+    return issubclass(kind, numbers | abstract) or hasattr(kind, "__array__")
+
+
+def split_result(result: Any, self_kinds: tuple[type, ...]) -> Any:
+    """`result` with static leaves set aside, and any updated `self` split as the argument was."""
+
+    def split(node: Any) -> Any:
+        return split_self(node) if isinstance(node, self_kinds) else split_rejected(node)
+
+    return jax.tree.map(split, result, is_leaf=lambda node: isinstance(node, self_kinds))
+
+
+def join_result(result: Any) -> Any:
+    if isinstance(result, jax.Array):
+        return result
+    leaves, treedef = jax.tree_util.tree_flatten(result, is_leaf=lambda node: type(node) is Split)
+    if Split not in map(type, leaves):
+        return result
+    return treedef.unflatten([leaf.join() if type(leaf) is Split else leaf for leaf in leaves])
+
+
+def first_change(before: Split, value: Any) -> str | None:
+    """The path at which `value` now differs from its earlier split, if it does."""
+    after = split_self(value)
+    if after.skeleton == before.skeleton and list(map(id, after.arrays)) == list(map(id, before.arrays)):
+        return None
+    old, new = _contents(before), _contents(after)
+    changed = [path for path in old | new if path not in old or path not in new or old[path] != new[path]]
+    # A `cached_property` stores its value on the instance, which is no assignment of the user's.
+    cached = [
+        f".{name}"
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, functools.cached_property)
+    ]
+    return next((path for path in changed if not _is_under(path, cached)), None)
+
+
+def _contents(split: Split) -> dict[str, Any]:
+    arrays = iter(split.arrays)
+    return {
+        path: id(next(arrays)) if isinstance(part, Hole) else part for path, part in parts(split.skeleton)
+    }
+
+
+def _is_under(path: str, roots: Sequence[str]) -> bool:
+    return any(path == root or path.startswith((f"{root}.", f"{root}[")) for root in roots)
+
+
+@dataclass
+class StaticHistory:
+    """The values that each static part has been traced with, so as to report one that keeps changing."""
+
+    values: dict[str, list[Any]] = field(default_factory=dict)
+    warned: bool = False
+
+    def record(self, name: str, split: Split, fn_name: str, place: tuple[str, int]) -> None:
+        for path, part in () if self.warned else parts(split.skeleton, name):
+            seen = self.values.setdefault(path, [])
+            if part not in seen:
+                seen.append(part)
+            if len(seen) == _COMPILES_BEFORE_WARNING:
+                self.warned, self.values = True, {}
+                message = (
+                    f"{fn_name} has been compiled for {len(seen)} values of `{path}`, which is static because "
+                    "it is not an array. If it keeps changing, store it as an array: jnp.asarray(...)."
+                )
+                warnings.warn_explicit(message, RecompileWarning, *place)
+                return
