@@ -25,6 +25,7 @@ from jax._src import (
     sharding_impls,
     source_info_util,
     traceback_util,
+    tree_util,
 )
 from jax._src.interpreters import partial_eval, pxla
 from jax._src.numpy import array_methods
@@ -193,7 +194,8 @@ def intercept(
         shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
         with jax.transfer_guard("allow"):
             extra = [jax.device_put(x, shardings.get(i)) for i, x in enumerate(extra, len(hidden))]
-        return results, compiled, profiler, [*hidden, *extra]
+        buffers, _ = tree_util.dispatch_registry.flatten(extra)  # a PRNG key as its raw data
+        return results, compiled, profiler, [*hidden, *buffers]
 
     def lower(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:
         lowered = jax_lower(jaxpr, api, name, *args, **kwargs)

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
+from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
-from reroll.calls.tracing import trace_call
+from reroll.cache.programs import claim, origin_of
+from reroll.calls.tracing import Holes, is_tracer, take, trace_call
 from reroll.options import Options, disabled
 from reroll.pipeline import rewrite
 
@@ -18,14 +21,57 @@ _jax_jit = jax.jit
 
 
 def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, Any], cache: Cache) -> Any:
-    """What `jax.jit(fn, **jit_options)` returns, but compiling the rewritten program."""
+    """What `jax.jit(fn, **jit_options)` returns, but compiling the rewritten program, and only once."""
 
-    @functools.wraps(fn, updated=())
-    def staged(*args: Any, **kwargs: Any) -> Any:
-        # JAX calls this with real arrays under `disable_jit`, and to find the source of a NaN.
-        if disabled() or jax.config.jax_disable_jit or not _jax.is_staging():
-            return fn(*args, **kwargs)
+    def jitted(stage: Callable[..., Any]) -> Any:
+        @functools.wraps(fn, updated=())
+        def staged(*args: Any, **kwargs: Any) -> Any:
+            # JAX calls this with real arrays under `disable_jit`, and to find the source of a NaN.
+            if disabled() or jax.config.jax_disable_jit or not _jax.is_staging():
+                return fn(*args, **kwargs)
+            return stage(fn, options, args, kwargs)
+
+        return _jax_jit(claim(staged, origin_of(fn), on_disk=bool(cache)), **jit_options)
+
+    return _BySource(jitted(_recalled), jitted(_traced)) if cache == "source" else jitted(_traced)
+
+
+def _traced(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call = trace_call(fn, args, kwargs)
+    return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
+
+
+def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from reroll.cache.source import recall  # here, to keep `import reroll` quick
+
+    def trace() -> tuple[ClosedJaxpr, Holes]:
         call = trace_call(fn, args, kwargs)
-        return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
+        return rewrite(call.jaxpr, options).jaxpr, call.result
 
-    return _jax_jit(staged, **jit_options)
+    inputs, _ = take([*args, *kwargs.values()], is_tracer)
+    outputs, result = recall(getattr(fn, "__name__", "jit"), [fn, options, args, kwargs], inputs, trace)
+    return result.fill(outputs)
+
+
+@dataclass(frozen=True)
+class _BySource:
+    """A stored program can be run but not differentiated or batched, so transformations get a traced one."""
+
+    recalled: Any
+    traced: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.recalled if _jax.is_eager() else self.traced)(*args, **kwargs)
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.recalled if _jax.is_eager() else self.traced).trace(*args, **kwargs)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        return self.traced.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self.recalled.clear_cache()
+        self.traced.clear_cache()

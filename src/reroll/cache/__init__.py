@@ -1,0 +1,1 @@
+"""Reuse of compiled programs, within a process and from disk."""

@@ -1,0 +1,43 @@
+"""Running a freshly traced jaxpr outside jit, with an executable that may be compiled already."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from reroll import _jax
+from reroll.cache.programs import claim
+from reroll.cache.shared import share
+
+# Taken before `install()` can put ours in its place.
+_jax_jit = jax.jit
+
+
+def run_jaxpr(name: str, closed: ClosedJaxpr, args: Sequence[Any], origin: Hashable) -> list[Any]:
+    """`closed` applied to `args` as one compiled call, also under `grad` and `vmap`."""
+    jaxpr, args = _jax.with_consts_as_inputs(closed), [*closed.consts, *args]
+    # A shared program has lost its derivative rules, so it must never meet a tracer.
+    is_plain = _jax.is_eager() and not any(isinstance(arg, jax.core.Tracer) for arg in args)
+    if is_plain and (shared := share(jaxpr, origin)):
+        program, lifted = shared
+        program.jitted = program.jitted or _jitted(name, program.jaxpr, origin=None)
+        return program.jitted(*lifted, *args)
+    return _jitted(name, jaxpr, origin)(*args)
+
+
+def _jitted(name: str, jaxpr: ClosedJaxpr, origin: Hashable) -> Callable[..., Any]:
+    def run(*args: Any) -> list[Any]:
+        weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.in_avals]
+        return jaxpr_as_fun(jaxpr)(*map(with_weak_type, args, weak_types))
+
+    run.__name__ = name
+    return _jax_jit(claim(run, origin))
+
+
+def with_weak_type(value: Any, is_weak: bool) -> Any:
+    """`value`, made weakly typed again if it `is_weak`: NumPy scalars and exports both lose that."""
+    if not is_weak or jax.typeof(value).weak_type:
+        return value
+    return lax.convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)

@@ -1,0 +1,106 @@
+"""Turning chosen literals and constants of a jaxpr, however deeply nested, into leading inputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
+
+from reroll import _jax
+from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RESULTS, Site
+
+
+def lift(jaxpr: ClosedJaxpr, sites: Sequence[Site]) -> ClosedJaxpr:
+    """A copy of `jaxpr` that takes the values at `sites` first, in that order.
+
+    The copy shares no array with `jaxpr` and has no derivative rules: run it, never differentiate it.
+    """
+    lifter = _Lifter(frozenset(sites))
+    draft = lifter.draft(jaxpr)
+    return draft.finish({site: draft.inputs[site] for site in sites})
+
+
+@dataclass
+class _Draft:
+    """A rewritten body, complete but for the order of its new inputs."""
+
+    original: Any
+    inputs: dict[Site, Var] = field(default_factory=dict)
+    consts: dict[Var, Any] = field(default_factory=dict)
+    eqns: list[JaxprEqn] = field(default_factory=list)
+    outvars: list[Any] = field(default_factory=list)
+    finished: dict[tuple[Site, ...], Any] = field(default_factory=dict)
+
+    def input_for(self, site: Site, aval: Any) -> Var:
+        return self.inputs.setdefault(site, Var(aval))
+
+    def finish(self, passed: dict[Site, Var]) -> Any:
+        """The body, taking all that is `passed`: the branches of a `cond` must take the same inputs."""
+        # One object for all its calls, so that JAX lowers it once.
+        if tuple(passed) not in self.finished:
+            old = _jax.as_closed(self.original).jaxpr
+            leading = [self.inputs.get(site) or Var(variable.aval) for site, variable in passed.items()]
+            invars, names = [*leading, *old.invars], old.debug_info.with_unknown_names()
+            new = Jaxpr(list(self.consts), invars, self.outvars, self.eqns, old.effects, names)
+            is_closed = isinstance(self.original, ClosedJaxpr)
+            self.finished[tuple(passed)] = ClosedJaxpr(new, [*self.consts.values()]) if is_closed else new
+        return self.finished[tuple(passed)]
+
+
+@dataclass
+class _Lifter:
+    sites: frozenset[Site]
+    drafts: dict[int, _Draft] = field(default_factory=dict)
+
+    def draft(self, body: Any) -> _Draft:
+        if id(body) in self.drafts:
+            return self.drafts[id(body)]
+        draft = self.drafts[id(body)] = _Draft(body)
+        closed = _jax.as_closed(body)
+        for position, (variable, const) in enumerate(zip(closed.jaxpr.constvars, closed.consts)):
+            if (site := (id(body), CONSTANTS, position)) in self.sites:
+                draft.inputs[site] = variable
+            else:
+                draft.consts[variable] = _jax.typed_copy(const, variable.aval)
+        for index, eqn in enumerate(closed.jaxpr.eqns):
+            eqn = eqn.replace(invars=self.atoms(draft, index, eqn.invars))
+            draft.eqns.append(self.through_bodies(draft, eqn) if eqn.primitive.name in OPEN_BODIES else eqn)
+        draft.outvars = self.atoms(draft, RESULTS, closed.jaxpr.outvars)
+        return draft
+
+    def atoms(self, draft: _Draft, index: int, atoms: Sequence[Any]) -> list[Any]:
+        def one(position: int, atom: Any) -> Any:
+            if not isinstance(atom, Literal):
+                return atom
+            if (site := (id(draft.original), index, position)) in self.sites:
+                return draft.input_for(site, atom.aval)
+            return Literal(_jax.typed_copy(atom.val, atom.aval), atom.aval)
+
+        return [one(position, atom) for position, atom in enumerate(atoms)]
+
+    def through_bodies(self, outer: _Draft, eqn: JaxprEqn) -> JaxprEqn:
+        """`eqn`, passing on to its bodies the values that were lifted out of them."""
+        name, params = eqn.primitive.name, dict(eqn.params)
+        bodies = {key: params[key] if key == "branches" else (params[key],) for key in OPEN_BODIES[name]}
+        drafts = {key: [self.draft(body) for body in group] for key, group in bodies.items()}
+        passed = {
+            site: outer.input_for(site, variable.aval)
+            for group in drafts.values()
+            for draft in group
+            for site, variable in draft.inputs.items()
+        }
+        for key, group in drafts.items():
+            finished = tuple(draft.finish(passed) for draft in group)
+            params[key] = finished if key == "branches" else finished[0]
+
+        extra, operands = list(passed.values()), list(eqn.invars)
+        if name in PLAIN_WHEN_RUN:
+            params = {"call_jaxpr": _jax.as_closed(params["call_jaxpr"])}
+            return eqn.replace(primitive=primitives.closed_call_p, params=params, invars=extra + operands)
+        if name == "while":
+            operands[params["cond_nconsts"] : params["cond_nconsts"]] = extra
+        if name == "remat2":
+            params["policy"] = None
+        start = 1 if name == "cond" else 0  # after the index of the branch
+        operands[start:start] = extra
+        return eqn.replace(params=_jax.with_leading_inputs(name, params, len(extra)), invars=operands)

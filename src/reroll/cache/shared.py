@@ -1,0 +1,106 @@
+"""One program for all the closures that trace to the same structure."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from reroll.cache.lift import lift
+from reroll.graph.fingerprint import Fingerprint, IncomparableError, bits, fingerprint
+
+CAPACITY = 256  # structures; the least recently used is dropped, and its executables with it
+
+
+@dataclass(eq=False)
+class Program:
+    """JAX keeps an executable for as long as its jaxpr lives, so to share the jaxpr is to share both."""
+
+    jaxpr: ClosedJaxpr
+    borrowed: Fingerprint | None = None  # set if the jaxpr is a user's own, whose literals are not copies
+    jitted: Callable[..., Any] | None = None
+
+
+@dataclass
+class _Family:
+    """The programs of one structure: one with the values first seen, one that takes those that vary."""
+
+    first_bits: list[bytes | None]
+    last_owner: object
+    varying: frozenset[int] = frozenset()
+    programs: dict[frozenset[int], Program] = field(default_factory=dict)
+
+
+_families: OrderedDict[Hashable, _Family] = OrderedDict()
+_lock = threading.Lock()
+
+
+def share(jaxpr: ClosedJaxpr, origin: Hashable, owner: object = None) -> tuple[Program, list[Any]] | None:
+    """The program to run in place of `jaxpr`, and the values to pass before its arguments.
+
+    None means that `jaxpr` should run as it is. Only jaxprs from the same `origin` are compared, so that
+    look-alikes elsewhere keep their literals. `owner` stands for the jitted function that traced this
+    one: values that differ within one owner come from static arguments, and stay literals too.
+    """
+    try:
+        found = fingerprint(jaxpr)
+    except IncomparableError:
+        return None
+    values = list(found.values.values())
+    if not all(getattr(value, "is_fully_addressable", True) for value in values):
+        return None
+    seen = [bits(value) for value in values]
+    with _lock:
+        family = _family_of((origin, found.structure), _Family(seen, owner))
+        repeated_owner, family.last_owner = owner is not None and owner is family.last_owner, owner
+        changed = frozenset(
+            i for i, (new, old) in enumerate(zip(seen, family.first_bits)) if new is None or new != old
+        )
+        if repeated_owner:
+            # Its own jaxpr may have been compiled ahead of time already, so that is the one to run.
+            if not changed and not found.holds_user_data:
+                family.programs.setdefault(changed, Program(jaxpr, found))
+            return None
+        # What is lifted depends on the calls made before, and all processes of a job must agree.
+        if changed and jax.process_count() > 1:
+            return None
+        if not changed <= family.varying:
+            if family.varying:
+                family.programs.pop(family.varying, None)
+            family.varying |= changed
+        lifted = family.varying if changed else changed
+        order = sorted(lifted)
+        program = family.programs.get(lifted)
+        if program is None or _was_overwritten(program, seen):
+            sites = list(found.values)
+            program = family.programs[lifted] = Program(lift(jaxpr, [sites[i] for i in order]))
+    return program, [_as_argument(values[i], aval) for i, aval in zip(order, program.jaxpr.in_avals)]
+
+
+def _family_of(key: Hashable, new: _Family) -> _Family:
+    family = _families[key] = _families.pop(key, new)
+    if len(_families) > CAPACITY:
+        _families.popitem(last=False)
+    return family
+
+
+def _was_overwritten(program: Program, seen: list[bytes | None]) -> bool:
+    """Whether the program's literals include a view of a NumPy array that has been changed in place."""
+    return program.borrowed is not None and [*map(bits, program.borrowed.values.values())] != seen
+
+
+def _as_argument(value: Any, aval: Any) -> Any:
+    if not isinstance(value, jax.Array):
+        return np.array(value, aval.dtype)
+    if not value.committed:
+        return value
+    # A constant has no say in where a program runs, but a committed argument would.
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(
+            np.asarray(jax.random.key_data(value)), impl=jax.random.key_impl(value)
+        )
+    return np.asarray(value)

@@ -1,0 +1,132 @@
+"""`cache="source"`: a rewritten program stored under the code and data that it was traced from."""
+
+import io
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from reroll import _jax
+from reroll.cache.eager import with_weak_type
+from reroll.cache.modules import own_stamp
+from reroll.cache.reachable import Digest, UnkeyableError
+from reroll.cache.store import Store, open_store
+from reroll.cache.witness import Witness
+from reroll.errors import CacheWarning
+
+# Taken before `install()` can put ours in its place.
+_jax_jit = jax.jit
+
+# Settings with these in their names change what JAX reports, not what it computes.
+_REPORTING = ("cache", "dump", "log_", "logging", "traceback")
+
+
+def recall(
+    name: str, sources: Sequence[Any], inputs: Sequence[Any], trace: Callable[[], tuple[ClosedJaxpr, Any]]
+) -> tuple[list[Any], Any]:
+    """Apply to `inputs` the jaxpr that `trace` returns, but call `trace` only if no earlier process has.
+
+    `sources` must lead to all that `trace` reads. The second thing that it returns is stored too, and
+    returned after the outputs.
+    """
+    store, known = open_store(), None
+    try:
+        known = store and Digest([list(inputs), *sources, _surroundings()])
+    except (UnkeyableError, OSError) as error:
+        _explain(name, str(error))
+    if store is None or known is None:
+        jaxpr, rest = trace()
+        return _jax.inline(jaxpr, inputs), rest
+    if (stored := _load(store, known)) is not None:
+        exported, weak_types, rest = stored
+        return [*map(with_weak_type, exported.call(*inputs), weak_types)], rest
+
+    witness = Witness()
+    with witness.watching():
+        jaxpr, rest = trace()
+    weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.out_avals]
+    try:
+        with witness.watching():  # a primitive's lowering rule may be the user's code too
+            serialized = _export(jaxpr, inputs)
+        payload = pickle.dumps((witness.evidence(known), serialized, weak_types, _dumps(rest, known)))
+        exported = jax.export.deserialize(serialized)
+        # Going through the stored form now gives this process the very executable that the next will ask for.
+        outputs = [*map(with_weak_type, exported.call(*inputs), weak_types)]
+    except Exception as error:  # export and pickle both refuse with errors of many types
+        _explain(name, str(error).strip().partition("\n")[0])
+        return _jax.inline(jaxpr, inputs), rest
+    store.write(f"source {known.hex}", payload)
+    return outputs, rest
+
+
+def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
+    payload = store.read(f"source {known.hex}")
+    if payload is None:
+        return None
+    try:
+        evidence, serialized, weak_types, rest = pickle.loads(payload)
+        if evidence.still_holds():
+            return jax.export.deserialize(serialized), weak_types, _loads(rest, known)
+    except Exception:  # a module or class that it names is gone or broken: tracing will tell if that matters
+        pass
+    return None
+
+
+def _export(jaxpr: ClosedJaxpr, inputs: Sequence[Any]) -> bytearray:
+    if jaxpr.effects:
+        raise UnkeyableError("it prints, calls back into Python or writes to a Ref, which cannot be exported")
+    types = [
+        jax.ShapeDtypeStruct(
+            a.shape, a.dtype, weak_type=a.weak_type, sharding=None if a.sharding.mesh.empty else a.sharding
+        )
+        for a in jaxpr.in_avals
+    ]
+    exported = jax.export.export(_jax_jit(jaxpr_as_fun(jaxpr)))(*types)
+    # An export keeps the number of its devices but not which they were, so the arguments have to say.
+    if exported.nr_devices not in (1, *(jax.typeof(value).sharding.mesh.size for value in inputs)):
+        raise UnkeyableError("it shards its work over devices that none of its arguments are on")
+    return exported.serialize()
+
+
+def _surroundings() -> str:
+    settings = jax.config.values.items()
+    relevant = sorted(item for item in settings if not any(word in item[0] for word in _REPORTING))
+    devices = [
+        (device.platform, device.device_kind, device.client.platform_version) for device in jax.devices()
+    ]
+    versions = sys.version, np.__version__, jax.__version__, jax.lib.__version__, own_stamp()
+    return repr((versions, relevant, _jax.trace_settings(), devices, jax.process_index()))
+
+
+def _dumps(value: Any, known: Digest) -> bytes:
+    """Pickle `value`, but refer to the objects in `known`: a result may hold an argument's functions."""
+    numbers = {id(item): number for number, item in enumerate(known.objects)}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            return numbers.get(id(item))
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def _loads(data: bytes, known: Digest) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return known.objects[number]
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _explain(name: str, reason: str) -> None:
+    warnings.warn(
+        f'{name}: cache="source" does not apply, so each process will trace it: {reason.rstrip(".")}. '
+        'Change that, or drop cache="source"; the executable is cached either way.',
+        CacheWarning,
+        stacklevel=2,
+    )

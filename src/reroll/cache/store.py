@@ -1,0 +1,165 @@
+"""A private folder of checksummed entries with a size cap, which many processes may use at once.
+
+There are no locks. An entry appears by an atomic rename, and is believed only if its checksum holds.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import stat
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from reroll.errors import CacheWarning
+from reroll.options import disabled
+
+DEFAULT_CAP = 2 * 10**9  # bytes
+MOST_ENTRIES = 4096  # keeps a scan of the folder quick
+
+# The folder may be one that holds other things too, so only these names are ever deleted.
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.reroll(\.\w+)?")
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    last_used: float
+    size: int
+    path: str
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("REROLL_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs  # here, to keep `import reroll` quick
+
+    return platformdirs.user_cache_path("reroll", appauthor=False)
+
+
+def is_on() -> bool:
+    return os.environ.get("REROLL_CACHE") != "0" and not disabled()
+
+
+def size_cap() -> int:
+    chosen = jax.config.jax_compilation_cache_max_size  # type: ignore[attr-defined]
+    return DEFAULT_CAP if chosen < 0 else chosen
+
+
+def objection(path: Path, status: os.stat_result) -> str | None:
+    """Why `path` must not be loaded from: whoever can write to a cache can run code in its readers."""
+    if os.name != "posix":
+        return None
+    if status.st_uid != os.geteuid():
+        return f"{path} belongs to another user. Set REROLL_CACHE_DIR to a folder of your own"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return f"others can write to {path}. Clear it with `reroll cache clear`, then `chmod 700` it"
+    return None
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._room = 0  # bytes that may be written before the folder is measured again
+        self._has_warned = False
+
+    def is_usable(self) -> bool:
+        """Whether the folder is there, or could be made, and is private. Warns once if not."""
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            problem = objection(self.path, self.path.stat())
+        except OSError as error:
+            problem = f"{error}. Set REROLL_CACHE_DIR to a folder that can be made, or REROLL_CACHE=0"
+        if problem:
+            self._warn(f"reroll's disk cache is not used: {problem}.")
+        return not problem
+
+    def read(self, key: str) -> bytes | None:
+        """The payload under `key`, or None if it is missing or damaged, so that it gets written anew."""
+        path = self._path_of(key)
+        try:
+            with path.open("rb") as file:
+                if objection(path, os.fstat(file.fileno())):
+                    return None
+                checksum, payload = file.read(_CHECKSUM_SIZE), file.read()
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):  # a read-only disk can still be read
+            os.utime(path)
+        return payload if checksum == _checksum(key, payload) else None
+
+    def write(self, key: str, payload: bytes) -> None:
+        cap, size, path = size_cap(), _CHECKSUM_SIZE + len(payload), self._path_of(key)
+        if size > cap:
+            return
+        try:
+            self._make_room(size, cap)
+            descriptor, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=self.path)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.writelines([_checksum(key, payload), payload])
+                os.replace(draft, path)
+            finally:
+                Path(draft).unlink(missing_ok=True)
+        except FileNotFoundError:
+            pass  # another process cleared the folder meanwhile
+        except OSError as error:
+            self._warn(
+                f"reroll could not add to its disk cache in {self.path}: {error.strerror}. "
+                "Set REROLL_CACHE_DIR to another folder, or REROLL_CACHE=0."
+            )
+
+    def entries(self) -> list[Entry]:
+        """Least recently used first, with any drafts that killed processes left behind."""
+        found = []
+        with os.scandir(self.path) as files:
+            for file in files:
+                if _OWN_FILE.fullmatch(file.name) and not file.is_dir():
+                    with contextlib.suppress(FileNotFoundError):
+                        status = file.stat(follow_symlinks=False)
+                        found.append(Entry(status.st_mtime, status.st_size, file.path))
+        return sorted(found)
+
+    def _make_room(self, size: int, cap: int) -> None:
+        # Each scan frees a margin, so that it is not repeated for every small entry.
+        margin = cap // 16
+        if size > min(self._room, margin):
+            entries = self.entries()
+            total = sum(entry.size for entry in entries)
+            for evicted, entry in enumerate(entries):
+                if total + max(size, margin) <= cap and len(entries) - evicted < MOST_ENTRIES:
+                    break
+                Path(entry.path).unlink(missing_ok=True)
+                total -= entry.size
+            self._room = margin
+        self._room -= max(size, cap // MOST_ENTRIES)
+
+    def _path_of(self, key: str) -> Path:
+        return self.path / f"{hashlib.sha256(key.encode()).hexdigest()}.reroll"
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, CacheWarning, stacklevel=2)
+
+
+_store_at = functools.cache(Store)
+
+
+def open_store() -> Store | None:
+    """The disk cache, or None if it is turned off or cannot be trusted."""
+    if not is_on():
+        return None
+    store = _store_at(folder())
+    return store if store.is_usable() else None
+
+
+def _checksum(key: str, payload: bytes) -> bytes:
+    checksum = hashlib.sha256(key.encode())
+    checksum.update(payload)
+    return checksum.digest()
