@@ -1,5 +1,6 @@
 """A drop-in `jax.jit` that rolls Python loops back up."""
 
+from reroll.benchmark.measure import bench
 from reroll.calls.control_flow import cond, fori_loop, scan, switch, while_loop
 from reroll.calls.install import install, uninstall
 from reroll.calls.jit import jit
@@ -7,6 +8,7 @@ from reroll.calls.pack import pack, unpack
 from reroll.calls.roll import grad, roll, value_and_grad
 
 __all__ = [
+    "bench",
     "cond",
     "fori_loop",
     "grad",

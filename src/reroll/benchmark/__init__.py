@@ -1,0 +1,1 @@
+"""Timing functions fairly, phase by phase."""
