@@ -1,10 +1,11 @@
 """Everything that depends on JAX's private API or on its version."""
 
+import contextlib
 import functools
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +23,13 @@ from jax._src import (
     linear_util,
     literals,
     pjit,
+    shard_map,
     sharding_impls,
     source_info_util,
     traceback_util,
     tree_util,
 )
-from jax._src.interpreters import partial_eval, pxla
+from jax._src.interpreters import ad, batching, partial_eval, pxla
 from jax._src.numpy import array_methods
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
@@ -266,3 +268,46 @@ def hide_frames(file: str) -> None:
 def trace_settings() -> list[Any]:
     """The settings that JAX keys its own traces by, context managers included."""
     return [value for value in config.trace_context() if not isinstance(value, core.AxisEnv)]
+
+
+def in_basic_primitives(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """`closed` with composite operations, such as `searchsorted`, written out as lowering would."""
+    return partial_eval.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+
+
+def without_dead_code(closed: ClosedJaxpr, outputs: Sequence[bool] | None = None) -> ClosedJaxpr:
+    """`closed` with only the chosen `outputs` and what they need, inside loops too. Every input stays."""
+    used = [True] * len(closed.out_avals) if outputs is None else list(outputs)
+    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, used, instantiate=True)
+    return ClosedJaxpr(jaxpr, [const for const, keep in zip(closed.consts, kept) if keep])
+
+
+@contextlib.contextmanager
+def inside(eqn: Any) -> Iterator[None]:
+    """The context in which the bodies of `eqn` were traced."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(eqn.ctx.manager)
+        if eqn.primitive.name == "shard_map":
+            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
+            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
+            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+        yield
+
+
+def has_side_effects(effects: Any) -> bool:
+    """Whether any of `effects` does more than mark the use of a named axis."""
+    return not all(isinstance(effect, core.NamedAxisEffect) for effect in effects)
+
+
+def transpose_jaxpr(closed: ClosedJaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of those `args` that are undefined. The jaxpr need be linear only in them."""
+    linear = list(map(ad.is_undefined_primal, args))
+    known, rest, _, _ = partial_eval.partial_eval_jaxpr_nounits(closed, linear, instantiate=True)
+    residuals = core.jaxpr_as_fun(known)(*(arg for arg, unknown in zip(args, linear) if not unknown))
+    inputs = [*residuals, *filter(ad.is_undefined_primal, args)]
+    return ad.backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)[len(residuals) :]
+
+
+jvp_jaxpr = ad.jvp_jaxpr
+batch_jaxpr = batching.batch_jaxpr2
