@@ -190,11 +190,11 @@ def _data_parts(value: Any) -> Parts:
         return "weak", [value()]
     if isinstance(value, contextvars.ContextVar):
         return "context", [value.get(None)]
-    # Jitted functions would pickle their caches too.
-    if isinstance(value, threading.local) or (
-        callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
-    ):
-        return "wrapper", [kind, *_variables(vars(value))]
+    if isinstance(value, threading.local):
+        return "local", [kind, vars(value)]
+    # A jitted or decorated function would pickle as a mere name.
+    if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        return "wrapper", [kind, object.__getstate__(value)]
     return "object", _state_of(value)
 
 
@@ -206,5 +206,5 @@ def _state_of(value: Any) -> list[Any]:
     parts = (
         [recipe] if isinstance(recipe, str) else [list(p) if isinstance(p, Iterator) else p for p in recipe]
     )
-    hidden = None if _installed_name(kind) else getattr(value, "__dict__", None)
+    hidden = None if _installed_name(kind) else object.__getstate__(value)
     return [kind, *parts, hidden]

@@ -52,7 +52,7 @@ def recall(
     weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.out_avals]
     try:
         with witness.watching():  # a primitive's lowering rule may be the user's code too
-            serialized = _export(jaxpr, inputs)
+            serialized = _export(jaxpr)
         payload = pickle.dumps((witness.evidence(known), serialized, weak_types, _dumps(rest, known)))
         exported = jax.export.deserialize(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
@@ -77,20 +77,24 @@ def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
     return None
 
 
-def _export(jaxpr: ClosedJaxpr, inputs: Sequence[Any]) -> bytearray:
+def _export(jaxpr: ClosedJaxpr) -> bytearray:
     if jaxpr.effects:
-        raise UnkeyableError("it prints, calls back into Python or writes to a Ref, which cannot be exported")
+        raise UnkeyableError("it prints, runs a callback or writes to a Ref, which cannot be exported")
     types = [
         jax.ShapeDtypeStruct(
-            a.shape, a.dtype, weak_type=a.weak_type, sharding=None if a.sharding.mesh.empty else a.sharding
+            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=aval.sharding if _is_explicit(aval) else None
         )
-        for a in jaxpr.in_avals
+        for aval in jaxpr.in_avals
     ]
     exported = jax.export.export(_jax_jit(jaxpr_as_fun(jaxpr)))(*types)
-    # An export keeps the number of its devices but not which they were, so the arguments have to say.
-    if exported.nr_devices not in (1, *(jax.typeof(value).sharding.mesh.size for value in inputs)):
-        raise UnkeyableError("it shards its work over devices that none of its arguments are on")
+    # An export for several devices forgets which they were, and pins what XLA would have chosen freely.
+    if exported.nr_devices > 1 and not any(map(_is_explicit, jaxpr.in_avals)):
+        raise UnkeyableError("it names a mesh, and an export keeps shardings only if all its axes are explicit")
     return exported.serialize()
+
+
+def _is_explicit(aval: Any) -> bool:
+    return aval.sharding.mesh.are_all_axes_explicit
 
 
 def _surroundings() -> str:

@@ -1,0 +1,183 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import reroll
+from reroll.cache import shared
+
+X = jnp.linspace(-1.0, 2.0, 6)
+SCALE = 2.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def nested(c, w, s):
+    inner = jax.jit(lambda y: y * w + s)
+    step = jax.checkpoint(lambda y: lax.cond(y[0] > s, inner, lambda z: z - s, y))
+    return lax.fori_loop(0, 2, lambda i, y: step(y) + inner(y), c)
+
+
+# Each takes the namespace to call, an operand, and an array and a float to close over.
+FORMS = {
+    "cond": lambda ns, x, w, s: ns.cond(x[0] < s, lambda y: jax.nn.relu(y * w) + s, lambda y: y / w, x),
+    "switch": lambda ns, x, w, s: ns.switch(1, [jnp.sin, lambda y: y * s + w, lambda y: y - w], x),
+    "scan": lambda ns, x, w, s: ns.scan(lambda c, y: (c * s + y, {"y": w * c}), 0.0, x, reverse=True)[1]["y"],
+    "fori_loop": lambda ns, x, w, s: ns.fori_loop(1, 4, lambda i, y: jnp.tanh(y * w) + s * i, x),
+    "nested": lambda ns, x, w, s: ns.scan(lambda c, _: (nested(c, w, s), None), x, length=2)[0],
+    "while_loop": lambda ns, x, w, s: ns.while_loop(lambda y: y.sum() < 20 * s, lambda y: y + w * s, x),
+}
+
+
+def closed_over(i):
+    return jnp.asarray(np.full(6, 1.0 + i / 8, np.float32)), 0.5 + i / 16
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_new_closures_reuse_the_executable(form, counts):
+    for i in range(2):
+        FORMS[form](reroll, X, *closed_over(i))
+    counts.reset()
+    results = [FORMS[form](reroll, X, *closed_over(i)) for i in range(6)]
+    assert counts.requests == 0
+    for i in (0, 5):
+        np.testing.assert_allclose(results[i], FORMS[form](lax, X, *closed_over(i)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["cond", "scan", "fori_loop"])
+@pytest.mark.parametrize("transform", [jax.grad, jax.jit, lambda f: lambda w: jax.vmap(f)(w[None])])
+def test_works_under_transformations(form, transform):
+    def results(ns, w, s):
+        return transform(lambda w: FORMS[form](ns, X, w, s).sum())(w)
+
+    results(reroll, *closed_over(0))
+    np.testing.assert_allclose(results(reroll, *closed_over(1)), results(lax, *closed_over(1)), rtol=1e-5)
+
+
+def test_eager_grad_reuses_executables_but_not_derivative_rules(counts):
+    def slope(s):
+        @jax.custom_jvp
+        def f(x):
+            return x + 1
+
+        f.defjvp(lambda primals, tangents: (f(*primals), s * tangents[0]))
+        return jax.grad(lambda x: reroll.cond(True, f, jnp.sin, x))(1.0)
+
+    assert [slope(2.0), slope(3.0)] == [2.0, 3.0]
+    counts.reset()
+    assert slope(4.0) == 4.0
+    assert counts.requests == 0
+
+
+def test_a_changed_global_is_seen(monkeypatch):
+    assert reroll.cond(True, scaled, scaled, 1.0) == 2.0
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert reroll.cond(True, scaled, scaled, 1.0) == 3.0
+
+
+def test_values_are_compared_by_their_bits():
+    results = [reroll.cond(True, lambda x: 1 / (x * s), jnp.sin, 1.0) for s in (0.0, -0.0, 0.0)]  # noqa: B023
+    assert results == [np.inf, -np.inf, np.inf]
+
+
+def test_only_literals_that_changed_are_lifted():
+    y = jnp.arange(41.0 * 200)
+
+    def run(ns, s):
+        return ns.cond(True, lambda y: jnp.floor(y / 41.0) + s, jnp.sin, y)
+
+    for s in (1.0, 2.0, 3.0):
+        np.testing.assert_array_equal(run(reroll, s), run(lax, s))
+
+
+def test_weak_types_survive_lifting():
+    def run(ns, s):
+        return ns.cond(True, lambda x: (s, x * s), lambda x: (0.0, x), jnp.bfloat16(1))
+
+    for s in (1.0, 2.0):
+        assert [*map(jax.typeof, run(reroll, s))] == [*map(jax.typeof, run(lax, s))]
+
+
+def test_callbacks_that_look_alike_are_told_apart():
+    def run(s):
+        return reroll.cond(True, lambda x: jax.pure_callback(lambda y: y * s, x, x), jnp.sin, jnp.float32(1))
+
+    assert [run(2), run(3)] == [2, 3]
+
+
+def test_prints_happen_on_each_call(capsys):
+    for s in (1, 2, 3):
+        reroll.fori_loop(0, 1, lambda i, _: jax.debug.print("{}", i + s, ordered=True), None)  # noqa: B023
+    jax.effects_barrier()
+    assert capsys.readouterr().out.split() == ["1", "2", "3"]
+
+
+def test_refs_are_written():
+    total = jax.new_ref(0.0)
+    reroll.fori_loop(0, 4, lambda i, _: jax.ref.addupdate(total, (), 2.0), None)
+    assert total[...] == 8.0
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ns: ns.cond(None, jnp.sin, jnp.cos, 1.0),
+        lambda ns: ns.cond(True, jnp.sin, 3, 1.0),
+        lambda ns: ns.cond(True, jnp.sin, jnp.cos, "text"),
+        lambda ns: ns.cond(True, jnp.sin, jnp.sum, X),
+        lambda ns: ns.switch(0, [], 1.0),
+        lambda ns: ns.scan(lambda c, x: c, 0.0, X),
+        lambda ns: ns.while_loop(lambda x: x, jnp.sin, 1.0),
+    ],
+)
+def test_mistakes_get_the_errors_of_jax(call):
+    with pytest.raises((TypeError, ValueError)) as expected:
+        call(lax)
+    with pytest.raises(expected.type) as raised:
+        call(reroll)
+    assert str(raised.value)[:40] == str(expected.value)[:40]
+
+
+def test_disable_jit_runs_plain_python():
+    with jax.disable_jit():
+        assert reroll.cond(True, lambda x: 1 if x > 0 else 0, jnp.sin, operand=2.0) == 1
+
+
+def test_no_array_is_kept_alive():
+    def run():
+        w = jnp.arange(6.0)
+
+        @jax.custom_jvp
+        def f(x):
+            return jax.jit(lambda y: y * w)(x)
+
+        f.defjvp(lambda primals, tangents: (f(*primals), w * tangents[0]))
+        reroll.cond(True, f, lambda x: x + w, X)
+        return weakref.ref(w)
+
+    references = [run(), run()]
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_the_cache_is_bounded(monkeypatch, counts):
+    monkeypatch.setattr(shared, "CAPACITY", 2)
+    monkeypatch.setattr(shared, "_families", type(shared._families)())
+    for size in (1, 2, 3, 3, 2, 1):
+        reroll.cond(True, lambda x: x + 1, lambda x: x, np.ones(size))
+    assert counts.requests == 4
+
+
+def test_threads_get_their_own_values():
+    def run(s):
+        return float(reroll.fori_loop(0, 2, lambda i, x: x + s, 0.0))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, map(float, range(40)))) == [2.0 * s for s in range(40)]

@@ -1,0 +1,183 @@
+import importlib
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import reroll
+from reroll.cache import modules
+from reroll.errors import CacheWarning
+
+pytestmark = pytest.mark.filterwarnings("error::reroll.errors.CacheWarning")
+X = np.arange(4, dtype=np.float32)
+HEADER = "import dataclasses, functools, jax, jax.numpy as jnp, numpy as np, reroll\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Imports `main` afresh, as a new process would. Gives `main.f(X)[1]` and whether `f` was traced."""
+    installed = tmp_path / "site-packages"
+    installed.mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(installed)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def run(main, helper="", library=""):
+        files = {
+            tmp_path / "main.py": main,
+            tmp_path / "helper.py": helper,
+            installed / "library.py": library,
+        }
+        for path, text in files.items():
+            path.write_text(HEADER + textwrap.dedent(text))
+        importlib.invalidate_caches()
+        modules._checksum.cache_clear()
+        try:
+            f = importlib.import_module("main").f
+            result = reroll.jit(lambda x: print("traced") or f(x), cache="source")(X)
+        finally:
+            for path in files:
+                sys.modules.pop(path.stem, None)
+        return float(result[1]), capsys.readouterr().out.count("traced")
+
+    return run
+
+
+# In each, the result is the value that stands for VALUE.
+EDITS = {
+    "body": ["f = lambda x: x * VALUE"],
+    "global": ["A = VALUE\nf = lambda x: x * A"],
+    "array": ["A = {'w': jnp.full(4, VALUE)}\nf = lambda x: x * A['w']"],
+    "closure": ["f = (lambda a: lambda x: x * a)(VALUE)"],
+    "default": ["def f(x, *, a=VALUE): return x * a"],
+    "partial": ["f = functools.partial(jnp.multiply, VALUE)"],
+    "helper": ["import helper\nf = lambda x: helper.g(x)", "g = lambda x: x * VALUE"],
+    "helper's global": ["from helper import g as f", "A = VALUE\ng = jax.jit(lambda x: x * A)"],
+    "nested reroll.jit": ["A = VALUE\nf = reroll.jit(lambda x: x * A)"],
+    "gradient": ["f = jax.grad(lambda x: (x * VALUE).sum())"],
+    "custom rule": [
+        "g = jax.custom_jvp(lambda x: x.sum())\ng.defjvp(lambda p, t: (g(*p), VALUE * t[0].sum()))\nf = jax.grad(g)"
+    ],
+    "computed name": ["import helper\nf = lambda x: x * getattr(helper, 'ab'.upper())", "AB = VALUE"],
+    "local import": ["def f(x):\n  from helper import A\n  return x * A", "A = VALUE"],
+    "instance": [
+        "@dataclasses.dataclass\nclass M:\n  a: float\n  def f(s, x): return x * s.a\nf = M(VALUE).f"
+    ],
+    "class": ["class B:\n  a = property(lambda s: VALUE)\nclass M(B): pass\nf = lambda x: x * M().a"],
+    "pytree": [
+        "class M: pass\njax.tree_util.register_pytree_node(M, lambda m: ([VALUE], 0), M)\n"
+        "f = lambda x: x * jax.tree.leaves(M())[0]"
+    ],
+    "library": ["from library import g as f", "", "h = lambda: VALUE\ndef g(x): return x * h()"],
+    "library's setting": [
+        "import library\nlibrary.S['a'] = VALUE\nf = library.g",
+        "",
+        "S = {}\ndef g(x): return x * S['a']",
+    ],
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_tracing_is_skipped_until_something_changes(edit, run):
+    results = [
+        run(*(text.replace("VALUE", value) for text in EDITS[edit])) for value in ("2.0", "2.0", "3.0")
+    ]
+    assert results == [(2, 1), (2, 0), (3, 1)]
+
+
+def test_an_unrelated_edit_does_not_trace_again(run):
+    run("f = lambda x: x * 2")
+    assert run("UNUSED = 1\n\nf = lambda x: x * 2  # doubles") == (2, 0)
+
+
+def test_jax_settings_are_part_of_the_key(run):
+    run("f = lambda x: x * 2")
+    with jax.default_matmul_precision("highest"):
+        assert run("f = lambda x: x * 2") == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("main", "reason"),
+    [
+        ("stream = (a for a in [2])\nf = lambda x: x * next(stream)", "`stream` leads to a generator"),
+        ("f = lambda x: jax.pure_callback(lambda y: 2 * np.asarray(y), x, x)", "callback"),
+    ],
+)
+def test_it_traces_and_says_why_where_it_cannot_apply(main, reason, run):
+    for _ in range(2):
+        with pytest.warns(CacheWarning, match=reason):
+            assert run(main) == (2, 1)
+
+
+def twice(fn, capsys, *args, **options):
+    """The result that a second `reroll.jit` gives without tracing `fn`."""
+    for expected in ("traced\n", ""):
+        result = reroll.jit(lambda *args: print("traced") or fn(*args), cache="source", **options)(*args)
+        assert capsys.readouterr().out == expected
+    return result
+
+
+def test_results_keep_their_structure_and_types(capsys):
+    def f(tree, power, key):
+        return {"weak": tree[1] ** power, "rest": (None, 3, jax.random.split(key), tree[0])}
+
+    args = ([X, 2.0], 3, jax.random.key(0))
+    result, expected = twice(f, capsys, *args, static_argnums=1), jax.jit(f, static_argnums=1)(*args)
+    assert jax.tree.map(jax.typeof, result) == jax.tree.map(jax.typeof, expected)
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a == b).all(), result, expected))
+    assert twice(f, capsys, [X, 2.0], 2, args[2], static_argnums=1)["weak"] == 4
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_shardings_are_kept(axis_type, capsys):
+    split = NamedSharding(jax.make_mesh((4,), ("x",), (axis_type,)), P("x"))
+    result = twice(lambda x: x - x.sum(), capsys, jax.device_put(X, split))
+    assert result.sharding.is_equivalent_to(split, 1)
+    np.testing.assert_array_equal(result, X - 6)
+
+
+def test_a_training_state_comes_back_with_its_own_functions(capsys):
+    import optax
+    from flax import linen
+    from flax.training.train_state import TrainState
+
+    def step(state, x):
+        grads = jax.grad(lambda params: state.apply_fn(params, x).sum())(state.params)
+        return state.apply_gradients(grads=grads)
+
+    model = linen.Dense(2)
+    state = TrainState.create(
+        apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=optax.sgd(0.1)
+    )
+    result = twice(step, capsys, state, X)
+    assert result.tx is state.tx
+    np.testing.assert_allclose(result.params["params"]["bias"], [-0.1, -0.1])
+
+
+def test_it_can_still_be_transformed():
+    f = reroll.jit(lambda x: jnp.sin(x), cache="source")
+    assert (f(0.0), jax.grad(f)(0.0), jax.vmap(f)(np.zeros(1))[0]) == (0, 1, 0)
+
+
+def test_a_second_process_neither_traces_nor_compiles(start):
+    script = """
+        import jax, reroll
+        jax.monitoring.register_event_listener(lambda event, **_: "hits" in event and print("hit"))
+        TRACES, STEPS = [], {"a", "b", "c"}
+
+        @reroll.jit(cache="source")
+        def f(x):
+            TRACES.append(1)
+            for _ in STEPS:
+                x = jax.nn.relu(x) * 2
+            return x
+
+        print(f(1.0), len(TRACES))
+    """
+    outputs = [start(script, PYTHONHASHSEED=seed).communicate()[0].split() for seed in "12"]
+    assert outputs == [["8.0", "1"], ["hit", "8.0", "0"]]
