@@ -7,6 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -240,6 +241,23 @@ def observation_points() -> dict[str, tuple[Any, str]]:
 
 # Holds `hook(jitted, args, kwargs, result)`, which C++ calls after each call that needed no compile.
 after_cached_call: Any = api._post_hook_state
+
+
+@contextlib.contextmanager
+def call_hook_unmasked() -> Iterator[None]:
+    """Stop `with jax.debug_nans(False)`, which JAX itself uses, from hiding that hook from a thread."""
+
+    def set_local(hook: Any) -> None:
+        checks_nans = config.debug_nans.get_global() or config.debug_infs.get_global()
+        after_cached_call.set_local(hook if hook or checks_nans else config.config_ext.unset)
+
+    if after_cached_call.get_local() is None:
+        set_local(None)
+    api._post_hook_state = SimpleNamespace(set_local=set_local, set_global=after_cached_call.set_global)
+    try:
+        yield
+    finally:
+        api._post_hook_state = after_cached_call
 
 
 def traced_call(fn: Any, info: Any, *rest: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any], set[Any]]:
