@@ -162,6 +162,8 @@ class Compilation:
         return self.backend.deserialize_executable(payload, self.device_list, self.options, *callbacks)
 
     def is_in_jax_cache(self) -> bool:
+        if not config.compilation_cache_dir.value:
+            return False
         key = compiler._get_cache_key(self.options, self.backend, self.module, self.devices)
         return key is not None and compiler._is_executable_in_cache(self.backend, key)
 
@@ -214,7 +216,7 @@ def intercept(
 
     pjit._pjit_call_impl_python = call
     pxla.lower_sharding_computation = lower
-    compiler.compile_or_get_cached = compile_module
+    compiler.compile_or_get_cached = compile_module  # type: ignore[assignment]
 
 
 def scan_arity(eqn: Any) -> tuple[int, int]:
