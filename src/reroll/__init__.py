@@ -6,10 +6,12 @@ from reroll.calls.install import install, uninstall
 from reroll.calls.jit import jit
 from reroll.calls.pack import pack, unpack
 from reroll.calls.roll import grad, roll, value_and_grad
+from reroll.explanation import explain
 
 __all__ = [
     "bench",
     "cond",
+    "explain",
     "fori_loop",
     "grad",
     "install",

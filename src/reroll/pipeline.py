@@ -1,11 +1,15 @@
 """The passes, in order: a traced program in, a rewritten program and the decisions out."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from jax.extend.core import ClosedJaxpr
 
+from reroll.errors import MemoryLimitError
 from reroll.loops import roll_loops
 from reroll.loops.decision import LoopDecision
+from reroll.memory.decision import TileDecision
+from reroll.memory.tiling import tile_arrays
 from reroll.options import Options, disabled
 
 
@@ -13,6 +17,7 @@ from reroll.options import Options, disabled
 class Rewrite:
     jaxpr: ClosedJaxpr
     loops: tuple[LoopDecision, ...] = ()
+    tiles: tuple[TileDecision, ...] = ()
 
 
 def rewrite(jaxpr: ClosedJaxpr, options: Options) -> Rewrite:
@@ -20,4 +25,22 @@ def rewrite(jaxpr: ClosedJaxpr, options: Options) -> Rewrite:
     if disabled():
         return Rewrite(jaxpr)
     rolled, loops = roll_loops(jaxpr, options)
-    return Rewrite(rolled, tuple(loops))
+    try:
+        tiled, tiles = tile_arrays(rolled, options)
+    except MemoryLimitError as refusal:
+        if rolled is jaxpr:
+            raise
+        # A rolled loop may stack arrays that, unrolled, can be tiled or freed one by one.
+        try:
+            tiled, tiles = tile_arrays(jaxpr, options)
+        except MemoryLimitError as second:
+            raise min(second, refusal, key=lambda error: error.needed) from None
+        loops = list(map(_undone, loops))
+    return Rewrite(tiled, tuple(loops), tuple(tiles))
+
+
+def _undone(loop: LoopDecision) -> LoopDecision:
+    if loop.form == "unrolled":
+        return loop
+    reason = "rolled, the program would not meet memory_limit"
+    return dataclasses.replace(loop, form="unrolled", reason=reason, equations_after=loop.equations_before)

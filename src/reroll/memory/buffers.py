@@ -8,6 +8,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from reroll import _jax
+from reroll.graph.bodies import REWRITABLE, bodies_of
 from reroll.memory.flat import Flat, variables
 
 ELEMENTWISE = frozenset(
@@ -27,6 +28,7 @@ _REPEATED = {"broadcast_in_dim", "iota"}
 _FUSING = ELEMENTWISE | _REPEATED | {"transpose", "slice", "rev", "pad", "bitcast_convert_type"}
 _VIEWS = {"reshape", "squeeze", "sharding_constraint"}
 _UPDATES = {"dynamic_update_slice", "scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"}
+_HAS_BODIES = {*REWRITABLE, "tiled_call"}
 
 
 @dataclass(eq=False)
@@ -53,9 +55,24 @@ def shards_of(aval: Any, dim: int) -> int:
     return math.prod(aval.sharding.mesh.shape[n] for n in (names if isinstance(names, tuple) else (names,)))
 
 
+def largest_array(jaxpr: Any) -> int:
+    """The bytes of the largest value that `jaxpr` computes, stored or not. Far quicker than an estimate."""
+    types: dict[int, Any] = {}
+    seen, pending = {id(jaxpr)}, [jaxpr]
+    while pending:
+        for eqn in pending.pop().eqns:
+            for var in eqn.outvars:
+                types[id(var.aval)] = var.aval
+            if eqn.primitive.name in _HAS_BODIES:
+                bodies = [body for body in bodies_of(eqn) if id(body) not in seen]
+                seen.update(map(id, bodies))
+                pending += bodies
+    return max(map(bytes_of, set(types.values())), default=0)
+
+
 def lifetimes(flat: Flat, in_loop: bool = False) -> list[Lifetime]:
     """The buffers that the equations of `flat` allocate. Only a loop's body may overwrite its inputs."""
-    last_read, fused = _fuse(flat)
+    last_read, fused = fuse(flat)
     owners = {var: Lifetime(var, -1, len(flat.eqns)) for var in (*flat.invars, *flat.consts)}
     if in_loop:
         owners |= {var: Lifetime(var, -1, last_read.get(var, -1)) for var in flat.invars}
@@ -75,7 +92,7 @@ def lifetimes(flat: Flat, in_loop: bool = False) -> list[Lifetime]:
     return buffers
 
 
-def _fuse(flat: Flat) -> tuple[dict[Var, int], set[Var]]:
+def fuse(flat: Flat) -> tuple[dict[Var, int], set[Var]]:
     """When each value is last read, and the values that are computed inside their consumer, unstored."""
     end = len(flat.eqns)
     last_read = dict.fromkeys(variables(flat.outvars), end)

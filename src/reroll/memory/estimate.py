@@ -2,17 +2,19 @@
 
 import heapq
 import itertools
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
+from reroll import _jax
 from reroll.graph.source import Place, place_of
-from reroll.memory.buffers import bytes_of, lifetimes
+from reroll.memory.buffers import Lifetime, bytes_of, lifetimes
 from reroll.memory.flat import Flat, flat_bodies, flatten
 
 # Arrays that an operation allocates for itself, as a multiple of its largest operand or result.
-_WORKSPACE = {"top_k": 2, "sort": 1, "cumsum": 1, "cumprod": 1, "random_bits": 4, "call_hi_primitive": 4}
+_WORKSPACE = {"top_k": 2, "sort": 1, "cumsum": 1, "cumprod": 1, "random_bits": 4}
 _BUFFERS_TRACED = 1000  # finding a buffer's line is slow, so only the largest get one
 
 
@@ -25,6 +27,7 @@ class Buffer:
     dtype: str
     size: int  # bytes on one device
     operation: str  # the primitive that fills it
+    copies: int  # how many arrays of this size the line holds at once
 
     @property
     def type(self) -> str:
@@ -39,31 +42,72 @@ class Memory:
     buffers: tuple[Buffer, ...]  # the largest of each source line, largest first
 
 
+class _Found(NamedTuple):
+    size: int
+    flat: Flat
+    life: Lifetime
+
+
 def estimate(jaxpr: ClosedJaxpr) -> Memory:
     """Estimate the memory of `jaxpr` without compiling or running it."""
-    found: list[tuple[int, JaxprEqn, Any]] = []
-    peak = _peak(flatten(jaxpr), found, in_loop=False)
-    by_line: dict[Place, Buffer] = {}
-    for size, eqn, aval in heapq.nlargest(_BUFFERS_TRACED, found, key=lambda entry: entry[0]):
-        place = place_of(eqn)
-        by_line.setdefault(place, Buffer(place, aval.shape, aval.dtype.name, size, eqn.primitive.name))
-    return Memory(peak, tuple(by_line.values()))
+    found: list[_Found] = []
+    peak = _peak(flatten(_jax.in_basic_primitives(jaxpr)), found, in_loop=False)
+    by_line: dict[Place, list[_Found]] = {}
+    for entry in heapq.nlargest(_BUFFERS_TRACED, found, key=lambda entry: entry.size):
+        by_line.setdefault(place_of(entry.flat.eqns[entry.life.first]), []).append(entry)
+    return Memory(peak, tuple(itertools.starmap(_largest, by_line.items())))
 
 
-def _peak(flat: Flat, found: list[tuple[int, JaxprEqn, Any]], in_loop: bool) -> int:
-    changes = [0] * (len(flat.eqns) + 2)
-    for buffer in lifetimes(flat, in_loop):
-        size = bytes_of(buffer.var.aval)
-        # A loop's body builds its results beside the loop's own; other bodies write them in place.
-        if size and (in_loop or not buffer.is_result):
-            changes[buffer.first] += size
-            changes[buffer.last + 1] -= size
-            found.append((size, flat.eqns[buffer.first], buffer.var.aval))
-    held = itertools.accumulate(changes)
-    return max((size + _workspace(eqn, found) for eqn, size in zip(flat.eqns, held)), default=0)
+def _largest(place: Place, entries: list[_Found]) -> Buffer:
+    size, flat, life = entries[0]
+    equals = [entry.life for entry in entries if entry.size == size and entry.flat is flat]
+    copies = max(_held([(1, each) for each in equals]).values())
+    aval, operation = life.var.aval, flat.eqns[life.first].primitive.name
+    return Buffer(place, aval.shape, aval.dtype.name, size, operation, copies)
 
 
-def _workspace(eqn: JaxprEqn, found: list[tuple[int, JaxprEqn, Any]]) -> int:
+def _peak(flat: Flat, found: list[_Found], in_loop: bool) -> int:
+    flat = _shared(flat)
+    # A loop's body builds its results beside the loop's own; other bodies write them in place.
+    counted = (life for life in lifetimes(flat, in_loop) if in_loop or not life.is_result)
+    sized = [(size, life) for life in counted if (size := bytes_of(life.var.aval))]
+    found += (_Found(size, flat, life) for size, life in sized)
+    held, now, peak = _held(sized), 0, 0
+    for index, eqn in enumerate(flat.eqns):
+        now = held.get(index, now)
+        peak = max(peak, now + _workspace(eqn, found))
+    return peak
+
+
+def _held(weighted: list[tuple[int, Lifetime]]) -> dict[int, int]:
+    """The total weight alive, from each equation at which it changes."""
+    changes: Counter[int] = Counter()
+    for weight, life in weighted:
+        changes[life.first] += weight
+        changes[life.last + 1] -= weight
+    times = sorted(changes)
+    return dict(zip(times, itertools.accumulate(changes[time] for time in times)))
+
+
+def _shared(flat: Flat) -> Flat:
+    """`flat` with equal equations computed once, as XLA does: it saves time, but keeps the result alive."""
+    first: dict[Any, JaxprEqn] = {}
+    same: dict[Var, Var] = {}
+    eqns = []
+    for eqn in flat.eqns:
+        invars = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in eqn.invars]
+        operands = (atom if isinstance(atom, Var) else (atom.aval, str(atom.val)) for atom in invars)
+        key = eqn.primitive, *eqn.params.values(), *operands
+        earlier = eqn if eqn.effects else first.setdefault(key, eqn)
+        if earlier is eqn:
+            eqns.append(eqn.replace(invars=invars))
+        else:
+            same.update(zip(eqn.outvars, earlier.outvars))
+    outvars = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in flat.outvars]
+    return Flat(flat.invars, flat.consts, eqns, outvars)
+
+
+def _workspace(eqn: JaxprEqn, found: list[_Found]) -> int:
     """The bytes that `eqn` needs only while it runs."""
     if copies := _WORKSPACE.get(eqn.primitive.name):
         return copies * max(bytes_of(atom.aval) for atom in (*eqn.invars, *eqn.outvars))

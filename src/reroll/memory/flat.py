@@ -1,6 +1,6 @@
 """A program with its calls inlined, since XLA inlines them too and shares buffers across them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,14 @@ def variables(atoms: Sequence[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def flatten(jaxpr: Any, caller: JaxprEqn | None = None) -> Flat:
-    """`jaxpr` with its calls inlined. Equations from inside JAX's own functions take `caller`'s line."""
+def flatten(
+    jaxpr: Any, caller: JaxprEqn | None = None, must_open: Callable[[JaxprEqn], bool] = lambda eqn: False
+) -> Flat:
+    """`jaxpr` with its calls inlined. Equations from inside JAX's own functions take `caller`'s line.
+
+    The backward half of a `jax.checkpoint` stays a call unless it `must_open`: inlined, XLA would merge it
+    with the forward half and keep everything alive in between.
+    """
     closed = _jax.as_closed(jaxpr)
     consts: dict[Var, Any] = {}
     eqns: list[JaxprEqn] = []
@@ -58,7 +64,7 @@ def flatten(jaxpr: Any, caller: JaxprEqn | None = None) -> Flat:
             invars = [atom if isinstance(atom, Literal) else names[atom] for atom in eqn.invars]
             outvars = [Var(var.aval) for var in eqn.outvars]
             copy = eqn.replace(invars=invars, outvars=outvars, source_info=_source_of(eqn, call))
-            if _is_plain_call(eqn):
+            if _is_plain_call(eqn) and (not eqn.params.get("differentiated") or must_open(eqn)):
                 outvars = inline(_jax.as_closed(next(bodies_of(eqn))), invars, copy)
             else:
                 eqns.append(copy)
@@ -71,10 +77,9 @@ def flatten(jaxpr: Any, caller: JaxprEqn | None = None) -> Flat:
 
 def flat_bodies(eqn: JaxprEqn) -> list[Flat]:
     """The bodies of `eqn`; for a `while`, the condition comes first."""
-    bodies = list(bodies_of(eqn))
     if eqn.primitive.name == "while":
-        bodies = [eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]]
-    return [flatten(body, eqn) for body in bodies]
+        return [flatten(eqn.params[name], eqn) for name in ("cond_jaxpr", "body_jaxpr")]
+    return [flatten(body, eqn) for body in bodies_of(eqn)]
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:

@@ -27,3 +27,9 @@ def _parse_text(text: str) -> float:
     number, prefix, binary = match.groups()
     power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
     return float(number) * (1024 if binary else 1000) ** power
+
+
+def format_size(size: float) -> str:
+    import humanize  # not at the top, to keep `import reroll` quick
+
+    return humanize.naturalsize(size)

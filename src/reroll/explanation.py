@@ -1,0 +1,167 @@
+"""`reroll.explain`: the decisions of the passes, as a table and as data."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reroll.calls.jit import trace_as_jit
+from reroll.errors import MemoryLimitError
+from reroll.graph.bodies import count_equations
+from reroll.loops.decision import LoopDecision
+from reroll.memory.call import tiled_call_p
+from reroll.memory.decision import TileDecision
+from reroll.memory.estimate import Buffer, Memory, estimate
+from reroll.memory.sizes import format_size, parse_size
+from reroll.options import Optimize, disabled
+from reroll.pipeline import rewrite
+
+_BUFFERS_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `reroll.jit` does to one call. Print it for a table.
+
+    Attributes:
+        name: The function's name.
+        loops: Each loop found: `place` (`file`, `line`), `trips`, `form`, `reason`, `equations_before`
+            and `equations_after`.
+        tiles: Each big array considered for tiling: `place`, `dtype`, `shape`, the shape of a `tile`,
+            the number of `tiles`, and `reason`.
+        equations_before: The size of the program as traced.
+        equations_after: Its size as it is compiled.
+        memory_before: The estimated scratch memory as traced: `peak` in bytes, and in `buffers` the
+            largest array of each source line, with `place`, `dtype`, `shape` and `size`.
+        memory_after: The same, as it is compiled.
+        refusal: Why `memory_limit` cannot be met, if so. The rest then describes the call without it.
+    """
+
+    name: str
+    loops: tuple[LoopDecision, ...]
+    tiles: tuple[TileDecision, ...]
+    equations_before: int
+    equations_after: int
+    memory_before: Memory
+    memory_after: Memory
+    refusal: str | None = None
+
+    def compare(self, other: "Explanation") -> "Comparison":
+        """This version of a function beside an `other`."""
+        if not isinstance(other, Explanation):
+            raise TypeError(f"compare needs an explanation, not {other!r}. Pass reroll.explain(fn, *args).")
+        return Comparison(self, other)
+
+    def __repr__(self) -> str:
+        before, after = self.memory_before, self.memory_after
+        summary = (
+            f"{self.name}: {self.equations_before:,} -> {self.equations_after:,} equations, "
+            f"{format_size(before.peak)} -> {format_size(after.peak)} of scratch memory"
+        )
+        no_loops = "REROLL_DISABLE is set, so nothing is rewritten." if disabled() else "No loops found."
+        loops = _table(["loop", "trips", "form", "before", "after", "why"], map(_loop_row, self.loops))
+        tiles = _table(["big array", "type", "tile", "tiles", "why"], map(_tile_row, self.tiles))
+        buffers = _buffers({"before": before, "after": after})
+        return "\n\n".join(filter(None, [summary, self.refusal, loops or no_loops, tiles, buffers]))
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Two explanations, `first` and `second`. Print it to see them side by side."""
+
+    first: Explanation
+    second: Explanation
+
+    def __repr__(self) -> str:
+        both = self.first, self.second
+        names = [each.name for each in both]
+        if names[0] == names[1]:
+            names = [f"{names[0]} (first)", f"{names[1]} (second)"]
+        rows = [
+            ("equations before", *(f"{each.equations_before:,}" for each in both)),
+            ("equations after", *(f"{each.equations_after:,}" for each in both)),
+            ("scratch memory before", *(format_size(each.memory_before.peak) for each in both)),
+            ("scratch memory after", *(format_size(each.memory_after.peak) for each in both)),
+        ]
+        before = _buffers({f"{name}, before": each.memory_before for name, each in zip(names, both)})
+        after = _buffers({f"{name}, after": each.memory_after for name, each in zip(names, both)})
+        refusals = (each.refusal for each in both)
+        return "\n\n".join(filter(None, [_table(["", *names], rows), *refusals, before, after]))
+
+
+def explain(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    optimize: Optimize | None = None,
+    reorder_sums: bool | None = None,
+    memory_limit: int | str | None = None,
+    **kwargs: Any,
+) -> Explanation:
+    """Say what `reroll.jit` would do to `fn(*args, **kwargs)` and why, without compiling or running it.
+
+    Args:
+        fn: A plain function, or one made by `reroll.jit` or `jax.jit`, whose options then apply.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array.
+        optimize: As for `reroll.jit`; it overrides the function's own.
+        reorder_sums: Likewise.
+        memory_limit: Likewise.
+        **kwargs: Its keyword arguments.
+    """
+    limit = None if memory_limit is None else parse_size(memory_limit)
+    given: dict[str, Any] = {"optimize": optimize, "reorder_sums": reorder_sums, "memory_limit": limit}
+    traced, options = trace_as_jit(fn, args, kwargs)
+    options = dataclasses.replace(
+        options, **{name: value for name, value in given.items() if value is not None}
+    )
+    refusal = None
+    try:
+        done = rewrite(traced, options)
+    except MemoryLimitError as error:
+        refusal, done = str(error), rewrite(traced, dataclasses.replace(options, memory_limit=None))
+    before = estimate(traced)
+    wrappers = 0 if done.jaxpr is traced else sum(eqn.primitive is tiled_call_p for eqn in done.jaxpr.eqns)
+    return Explanation(
+        name=getattr(fn, "__name__", type(fn).__name__),
+        loops=done.loops,
+        tiles=done.tiles,
+        equations_before=count_equations(traced),
+        equations_after=count_equations(done.jaxpr) - wrappers,
+        memory_before=before,
+        memory_after=before if done.jaxpr is traced else estimate(done.jaxpr),
+        refusal=refusal,
+    )
+
+
+def _loop_row(loop: LoopDecision) -> tuple[str, ...]:
+    counts = f"{loop.equations_before:,}", f"{loop.equations_after:,}"
+    return str(loop.place), f"{loop.trips:,}", loop.form, *counts, loop.reason
+
+
+def _tile_row(tile: TileDecision) -> tuple[str, ...]:
+    whole, part = (f"[{','.join(map(str, shape))}]" for shape in (tile.shape, tile.tile))
+    return str(tile.place), tile.dtype + whole, part, f"{tile.tiles:,}", tile.reason
+
+
+def _buffers(columns: dict[str, Memory]) -> str:
+    """The lines with the largest arrays in any column, and their largest array in each."""
+    by_line = [{buffer.place: buffer for buffer in memory.buffers} for memory in columns.values()]
+    places = dict.fromkeys(place for buffers in by_line for place in list(buffers)[:_BUFFERS_SHOWN])
+    rows = [(str(place), *(_describe(buffers.get(place)) for buffers in by_line)) for place in places]
+    return _table(["largest array", *columns], rows)
+
+
+def _describe(buffer: Buffer | None) -> str:
+    if buffer is None:
+        return "-"
+    copies = f"{buffer.copies} x " if buffer.copies > 1 else ""
+    return f"{copies}{format_size(buffer.size)} {buffer.type}"
+
+
+def _table(titles: Sequence[str], rows: Iterable[tuple[str, ...]]) -> str:
+    """A table in which equal rows stand once, with their number. Empty if there are no rows."""
+    from tabulate import tabulate  # not at the top, to keep `import reroll` quick
+
+    merged = [(f"{row[0]} ({n} times)" if n > 1 else row[0], *row[1:]) for row, n in Counter(rows).items()]
+    return tabulate(merged, titles, disable_numparse=True) if merged else ""

@@ -1,0 +1,68 @@
+"""Which big values of a program are held whole, and which exist only tile by tile."""
+
+from collections.abc import Collection
+from typing import Any
+
+from jax.extend.core import Var
+
+from reroll.memory.blocks import CACHED_TILE
+from reroll.memory.buffers import bytes_of, fuse, lifetimes
+from reroll.memory.cuts import Cuts
+from reroll.memory.flat import Flat, variables
+from reroll.memory.inference import signature_of
+from reroll.memory.steps import Step, space_of, step_of
+
+
+class Dataflow:
+    """A program's equations by position, split by a size above which a value is big."""
+
+    def __init__(self, flat: Flat, big: int, devices: int) -> None:
+        self.flat, self.eqns, self.big, self.devices = flat, flat.eqns, big, devices
+        self.signatures = list(map(signature_of, flat.eqns))
+        self.producers = {var: index for index, eqn in enumerate(flat.eqns) for var in eqn.outvars}
+        self.users: dict[Var, list[int]] = {}
+        for index, eqn in enumerate(flat.eqns):
+            for var in variables(eqn.invars):
+                self.users.setdefault(var, []).append(index)
+        self._stored = {buffer.var for buffer in lifetimes(flat) if not buffer.is_result}
+        # What XLA would never have stored must not be stored for a loop's sake, even if it is not big.
+        self._unstored = {var for var in fuse(flat)[1] if bytes_of(var.aval) > CACHED_TILE}
+        self._steps: dict[tuple[int, Cuts], Step | None] = {}
+        self._held = set(variables(flat.outvars))
+        opaque = (eqn for eqn, signature in zip(self.eqns, self.signatures) if signature is None)
+        self.hold([var for eqn in opaque for var in variables(eqn.invars)])
+
+    def hold(self, values: Collection[Var]) -> None:
+        """Keep `values` whole from now on, and sort the equations again."""
+        self._held.update(values)
+        self.lazy: set[Var] = set()  # computed wherever a tile of them is needed
+        self.costly: set[Var] = set()  # lazy, and computing them whole would store something big
+        self.sinks: list[int] = []  # the equations whose results are held though an operand is costly
+        for index, (eqn, signature) in enumerate(zip(self.eqns, self.signatures)):
+            big = [var for var in eqn.outvars if bytes_of(var.aval) > self.big or var in self._unstored]
+            reads_costly = not self.costly.isdisjoint(variables(eqn.invars))
+            if signature and big and self._held.isdisjoint(eqn.outvars):
+                self.lazy.update(eqn.outvars)
+                if reads_costly or not self._stored.isdisjoint(big):
+                    self.costly.update(eqn.outvars)
+            elif reads_costly:
+                self.sinks.append(index)
+
+    def step(self, index: int, space: Cuts) -> Step | None:
+        if (index, space) not in self._steps:
+            self._steps[index, space] = step_of(self.eqns[index], self.signatures[index], space, self.devices)
+        return self._steps[index, space]
+
+    def step_through(self, index: int, position: int, cuts: Cuts) -> Step | None:
+        """The equation at `index`, cut to suit its operand or result at `position`."""
+        eqn, signature = self.eqns[index], self.signatures[index]
+        atoms: list[Any] = [*eqn.invars, *eqn.outvars]
+        space = signature and space_of(signature, position, atoms[position].aval, cuts)
+        return self.step(index, space) if space else None
+
+    def step_writing(self, var: Var, cuts: Cuts) -> Step | None:
+        eqn = self.eqns[self.producers[var]]
+        return self.step_through(self.producers[var], len(eqn.invars) + eqn.outvars.index(var), cuts)
+
+    def position(self, step: Step) -> int:
+        return self.producers[step.eqn.outvars[0]]

@@ -1,0 +1,136 @@
+"""Running a program with its tilings as loops. Traced, this gives the tiled program."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.interpreters.ad import zeros_like_aval
+from jax.lax import convert_element_type_p, fori_loop, select
+
+from reroll.graph.bind import bind
+from reroll.memory.blockwise import run_step
+from reroll.memory.cuts import Window
+from reroll.memory.flat import Flat, read, variables
+from reroll.memory.merges import MERGES, Merge, Parts
+from reroll.memory.plan import Tiling
+from reroll.memory.steps import Step, Tile
+
+
+class Span(NamedTuple):
+    """Equal blocks in a row along one axis."""
+
+    start: int
+    block: int
+    repeats: int
+
+
+def spans_of(tiling: Tiling) -> list[list[Span]]:
+    """For each axis, its full blocks and then the remainder, if there is one."""
+    spans = []
+    for size, block in zip(tiling.sizes, tiling.blocks.lengths):
+        repeats, rest = divmod(size, block)
+        spans.append([Span(0, block, repeats), *([Span(size - rest, rest, 1)] if rest else [])])
+    return spans
+
+
+def run_tiled(flat: Flat, tilings: Sequence[Tiling], lazy: set[Var], *args: Any) -> list[Any]:
+    """Run the equations in order, but a tiling as soon as its first result is due, and lazy ones on demand."""
+    values = flat.given(args)
+    makers: dict[Var, JaxprEqn | Tiling] = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
+    makers |= {var: tiling for tiling in tilings for sink in tiling.sinks for var in sink.eqn.outvars}
+    for eqn in flat.eqns:
+        if eqn.outvars and (eqn.outvars[0] in values or eqn.outvars[0] in lazy):
+            continue
+        stack = [makers[eqn.outvars[0]] if eqn.outvars else eqn]
+        while stack:
+            task = stack[-1]
+            inputs = inputs_of(task) if isinstance(task, Tiling) else variables(task.invars)
+            if missing := next((var for var in inputs if var not in values), None):
+                stack.append(makers[missing])
+                if len(stack) > len(flat.eqns):
+                    raise RuntimeError("a loop over tiles needs its own result")
+                continue
+            if isinstance(task, Tiling):
+                values.update(_run_loop(task, values))
+            else:
+                values.update(zip(task.outvars, bind(task, read(values, task.invars))))
+            stack.pop()
+    return read(values, flat.outvars)
+
+
+def inputs_of(tiling: Tiling) -> list[Var]:
+    """The whole values that the loop reads."""
+    written = {tile for step in tiling.steps if not step.reduced for tile in step.writes()}
+    return [var for step in tiling.steps for var, cuts in step.reads() if (var, cuts) not in written]
+
+
+def _merge_of(sink: Step) -> Merge:
+    return MERGES[sink.eqn.primitive.name] if sink.reduced else Merge()
+
+
+def _run_loop(tiling: Tiling, values: dict[Var, Any]) -> dict[Var, Any]:
+    eqn = tiling.sinks[0].eqn
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        totals = [list(map(zeros_like_aval, _merge_of(sink).types(sink))) for sink in tiling.sinks]
+        for spans in itertools.product(*spans_of(tiling)):
+            trip = functools.partial(_run_trip, tiling, values, spans)
+            totals = fori_loop(0, math.prod(span.repeats for span in spans), trip, totals)
+        results = (pair for sink, parts in zip(tiling.sinks, totals) for pair in zip(sink.eqn.outvars, parts))
+        return {var: _cast(value, var.aval) for var, value in results}
+
+
+def _run_trip(
+    tiling: Tiling, values: dict[Var, Any], spans: Sequence[Span], trip: Any, totals: list[Parts]
+) -> list[Parts]:
+    starts: list[Any] = []
+    for span in reversed(spans):
+        starts.insert(0, span.start if span.repeats == 1 else jax.lax.rem(trip, span.repeats) * span.block)
+        trip = jax.lax.div(trip, span.repeats)
+    window = Window(starts, [span.block for span in spans])
+    tiles: dict[Tile, Any] = {}
+
+    def tile_of(atom: Any, cuts: Any) -> Any:
+        if isinstance(atom, Literal):
+            return window.take(atom.val, cuts)
+        if (atom, cuts) not in tiles:
+            tiles[atom, cuts] = window.take(values[atom], cuts)
+        return tiles[atom, cuts]
+
+    updated = dict(zip(tiling.sinks, totals))
+    for step in tiling.steps:
+        operands = list(map(tile_of, step.eqn.invars, step.operands))
+        if step.reduced:
+            parts = _merged(step, operands, window, updated[step])
+        else:
+            parts = run_step(step, operands, window)
+            tiles.update(zip(step.writes(), parts))
+        if step in updated:
+            cuts = step.results + step.results[-1:]
+            updated[step] = list(map(window.put, updated[step], parts, cuts))
+    return list(updated.values())
+
+
+def _merged(sink: Step, operands: list[Any], window: Window, totals: Parts) -> Parts:
+    """The tile of `totals`, with this block merged in. The first block replaces it, so no identity is needed."""
+    merge = _merge_of(sink)
+    firsts = [window.starts[axis] == 0 for axis in sink.reduced]
+    is_first = False if any(first is False for first in firsts) else functools.reduce(jnp.logical_and, firsts)
+    types = merge.types(sink)
+    new = list(map(_cast, merge.part(sink, operands, window, is_first), types))
+    combined = merge.combine(sink, [window.take(total, sink.results[0]) for total in totals], new)
+    if is_first is not False:
+        combined = [select(is_first, *pair) for pair in zip(new, combined)]
+    return list(map(_cast, combined, types))
+
+
+def _cast(value: Any, aval: Any) -> Any:
+    own = jax.typeof(value)
+    if (own.dtype, own.weak_type) == (aval.dtype, aval.weak_type):
+        return value
+    return convert_element_type_p.bind(value, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None)

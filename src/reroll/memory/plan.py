@@ -1,0 +1,124 @@
+"""Choosing the loops over tiles: which sinks go together, and along which axes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jax.extend.core import Var
+
+from reroll.memory.blocks import CACHED_TILE, Blocks, choose_blocks
+from reroll.memory.buffers import bytes_of, shards_of
+from reroll.memory.cuts import Cut
+from reroll.memory.dataflow import Dataflow
+from reroll.memory.flat import variables
+from reroll.memory.region import Region, covers
+from reroll.memory.steps import Step, space_of
+
+_MAX_AXES = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """One loop over tiles."""
+
+    axes: tuple[Cut, ...]  # in the labels of the first sink
+    blocks: Blocks
+    steps: list[Step]  # in program order
+    sinks: list[Step]  # the steps whose results leave the loop
+    needs: dict[Var, float]  # as in `Region`
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+
+def plan_tilings(flow: Dataflow) -> list[Tiling]:
+    """Loops that compute every sink. A value that no loop can avoid is held, and planning starts again."""
+    while True:
+        digits = _find_digits(flow)
+        tilings, to_hold, pending = [], [], set(flow.sinks)
+        for sink in flow.sinks:
+            if sink not in pending:
+                continue
+            tiling = _best_tiling(flow, sink, pending, digits)
+            if tiling is None:
+                to_hold += [var for var in variables(flow.eqns[sink].invars) if var in flow.costly]
+                pending.remove(sink)
+                continue
+            to_hold += [var for var, need in tiling.needs.items() if need >= bytes_of(var.aval) > flow.big]
+            pending.difference_update(map(flow.position, tiling.sinks))
+            tilings.append(tiling)
+        if not to_hold:
+            return tilings
+        flow.hold(to_hold)
+
+
+def _best_tiling(flow: Dataflow, sink: int, pending: set[int], digits: dict[Var, set[Cut]]) -> Tiling | None:
+    """Add one axis at a time, for as long as that helps."""
+    candidates = sorted(set(_axes_of(flow, sink, digits)), key=lambda cut: (cut.dim, -cut.size, -cut.stride))
+
+    def rank(tiling: Tiling) -> tuple[float, int, float]:
+        need = max(flow.big, tiling.blocks.smallest_tile, *tiling.needs.values())
+        return need, -len(tiling.sinks), tiling.blocks.cost
+
+    def extend(axes: tuple[Cut, ...]) -> Iterator[Tiling]:
+        for axis in candidates:
+            if any(_overlap(axis, other) for other in axes):
+                continue
+            step = flow.step(sink, (*axes, axis))
+            if step and covers(step):
+                region = Region(flow, step, pending)
+                blocks = choose_blocks(region.steps, [cut.size for cut in (*axes, axis)], flow.big)
+                yield Tiling((*axes, axis), blocks, region.steps, region.sinks, region.needs)
+
+    best = None
+    bases: list[tuple[Cut, ...]] = [()]
+    for _ in range(_MAX_AXES):
+        found = sorted((tiling for axes in bases for tiling in extend(axes)), key=rank)
+        if not found:
+            break
+        if best is None or rank(found[0]) < rank(best):
+            best = found[0]
+        elif rank(best)[0] <= flow.big:
+            break
+        widest = max(found, key=lambda tiling: len(tiling.sinks))
+        if _is_good(best, flow.big) and len(best.sinks) >= len(widest.sinks):
+            break
+        bases = list(dict.fromkeys([found[0].axes, widest.axes]))
+    return best
+
+
+def _is_good(tiling: Tiling, big: int) -> bool:
+    need = max([tiling.blocks.smallest_tile, *tiling.needs.values()])
+    return need <= min(big, CACHED_TILE) and tiling.blocks.cost <= 1.25 * tiling.blocks.cost_whole
+
+
+def _overlap(one: Cut, other: Cut) -> bool:
+    low, high = sorted((one, other), key=lambda cut: cut.stride)
+    return one.dim == other.dim and high.stride % (low.stride * low.size) != 0
+
+
+def _axes_of(flow: Dataflow, index: int, digits: dict[Var, set[Cut]]) -> Iterator[Cut]:
+    """The ways to cut one label of an equation: by a dimension, its shards, or a dimension merged into it."""
+    eqn, signature = flow.eqns[index], flow.signatures[index]
+    for position, atom in enumerate((*eqn.invars, *eqn.outvars)) if signature else ():
+        cuts = set(digits.get(atom, ())) if isinstance(atom, Var) else set()
+        for dim, length in enumerate(atom.aval.shape):
+            cuts.add(Cut(dim, 1, length // shards_of(atom.aval, dim) // math.gcd(length, flow.devices)))
+        for cut in cuts:
+            space = space_of(signature, position, atom.aval, (cut,))  # type: ignore[arg-type]
+            if space and space[0] and cut.size > 1:
+                yield space[0]
+
+
+def _find_digits(flow: Dataflow) -> dict[Var, set[Cut]]:
+    """The earlier dimensions that reshapes have merged into those of each lazy value."""
+    digits: dict[Var, set[Cut]] = {}
+    for index, (eqn, signature) in enumerate(zip(flow.eqns, flow.signatures)):
+        merges = signature and (signature.row_major or any(var in digits for var in variables(eqn.invars)))
+        if merges and eqn.outvars[0] in flow.lazy:
+            steps = (flow.step(index, (axis,)) for axis in list(_axes_of(flow, index, digits)))
+            for var, (cut,) in (tile for step in steps if step for tile in step.writes()):
+                if cut and cut.size < var.aval.shape[cut.dim]:
+                    digits.setdefault(var, set()).add(cut)
+    return digits

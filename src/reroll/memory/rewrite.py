@@ -1,0 +1,81 @@
+"""One try at tiling a program and the bodies inside it, for a given idea of what is big."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax import jit
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+
+from reroll import _jax
+from reroll.graph.bodies import map_bodies
+from reroll.graph.source import place_of
+from reroll.memory.buffers import bytes_of, largest_array
+from reroll.memory.check import check_tiling, check_types
+from reroll.memory.cuts import count_tiles, tile_shape
+from reroll.memory.dataflow import Dataflow
+from reroll.memory.decision import TileDecision
+from reroll.memory.emit import run_tiled, spans_of
+from reroll.memory.flat import flatten
+from reroll.memory.gain import why_no_gain
+from reroll.memory.plan import Tiling, plan_tilings
+from reroll.memory.recompute import recomputing
+
+
+@dataclass
+class Attempt:
+    big: int  # bytes
+    devices: int  # over how many devices arrays may be sharded without their types saying so
+    reason: str
+    only_gains: bool = False  # leave alone whatever tiling might make slower
+    decisions: list[TileDecision] = field(default_factory=list)
+
+    def tile(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None = None) -> ClosedJaxpr:
+        """`jaxpr` with its big intermediates tiled; the very same object if there is nothing to do."""
+        if largest_array(jaxpr) <= self.big:
+            return jaxpr
+        flow = self._read(_jax.without_dead_code(jaxpr), caller)
+        if not self.only_gains and (run := recomputing(flow)):
+            flow = self._read(_retrace(run, jaxpr), caller)
+        tilings = [tiling for tiling in plan_tilings(flow) if self._accept(tiling, flow)]
+        tiled = {id(step.eqn) for tiling in tilings for step in tiling.steps}
+        eqns = [eqn if id(eqn) in tiled else self._tile_bodies(eqn) for eqn in flow.eqns]
+        if not tilings and all(new is old for new, old in zip(eqns, flow.eqns)):
+            return jaxpr
+        for tiling in tilings:
+            check_tiling(tiling.steps, tiling.sinks, tiling.sizes, spans_of(tiling))
+        flat = dataclasses.replace(flow.flat, eqns=eqns)
+        rewritten = _retrace(functools.partial(run_tiled, flat, tilings, flow.lazy), jaxpr)
+        check_types(jaxpr, rewritten)
+        if rewritten.consts and caller is not None:  # a body may have no constants, but a `jit` in it may
+            rewritten = _retrace(jit(jaxpr_as_fun(rewritten)), jaxpr)
+        return rewritten
+
+    def _read(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None) -> Dataflow:
+        def passes_big(eqn: JaxprEqn) -> bool:
+            return any(bytes_of(atom.aval) > self.big for atom in (*eqn.invars, *eqn.outvars))
+
+        in_shard = caller is not None and caller.primitive.name == "shard_map"
+        return Dataflow(flatten(jaxpr, caller, passes_big), self.big, 1 if in_shard else self.devices)
+
+    def _tile_bodies(self, eqn: JaxprEqn) -> JaxprEqn:
+        with _jax.inside(eqn):
+            return map_bodies(eqn, lambda body: self.tile(body, eqn))
+
+    def _accept(self, tiling: Tiling, flow: Dataflow) -> bool:
+        objection = why_no_gain(tiling, flow) if self.only_gains else None
+        blocks = tiling.sizes if objection else tiling.blocks.lengths
+        tiles = [
+            (step.eqn, *tile) for step in tiling.steps for tile in step.writes() if tile[0] in flow.costly
+        ]
+        eqn, var, cuts = max(tiles, key=lambda entry: bytes_of(entry[1].aval))
+        shape, count = var.aval.shape, count_tiles(tiling.sizes, blocks)
+        tile, reason = tile_shape(shape, cuts, blocks), objection or self.reason
+        self.decisions.append(TileDecision(place_of(eqn), var.aval.dtype.name, shape, tile, count, reason))
+        return objection is None
+
+
+def _retrace(run: Callable[..., Any], like: ClosedJaxpr) -> ClosedJaxpr:
+    return _jax.without_dead_code(_jax.trace_flat(run, like.in_avals, "tiled"))

@@ -1,0 +1,54 @@
+"""The tiling pass: a program in, the program that holds less and the decisions out."""
+
+import functools
+import warnings
+
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+
+from reroll import _jax
+from reroll.errors import MemoryLimitError, RewriteWarning
+from reroll.memory.buffers import largest_array
+from reroll.memory.call import Source, as_one_call
+from reroll.memory.decision import TileDecision
+from reroll.memory.estimate import estimate
+from reroll.memory.fit import Fit, fit
+from reroll.memory.gain import WORTH_TILING
+from reroll.options import Options
+
+
+def tile_arrays(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[TileDecision]]:
+    """Compute big intermediates block by block. Raises `MemoryLimitError` if a limit cannot be met."""
+    if options.memory_limit is None and largest_array(jaxpr) <= WORTH_TILING:
+        return jaxpr, []
+    # Constants may be tracers of an outer transformation, which must see them as operands.
+    traced = _jax.with_consts_as_inputs(jaxpr)
+    if not all(isinstance(aval, ShapedArray) for aval in (*traced.in_avals, *traced.out_avals)):
+        return jaxpr, []
+    fitted = _fit_or_keep(traced, options)
+    # With a limit, even a program that fits becomes a call, since its gradient or batch may not fit.
+    if fitted.jaxpr is traced and options.memory_limit is None:
+        return jaxpr, fitted.decisions
+    source = Source(traced, functools.partial(_retile, options=options))
+    return as_one_call(jaxpr, fitted.jaxpr, source), fitted.decisions
+
+
+def _retile(jaxpr: ClosedJaxpr, options: Options) -> ClosedJaxpr:
+    return _fit_or_keep(jaxpr, options).jaxpr
+
+
+def _fit_or_keep(jaxpr: ClosedJaxpr, options: Options) -> Fit:
+    try:
+        return fit(jaxpr, options)
+    except MemoryLimitError:
+        raise
+    except Exception as error:
+        where = "".join(f"{buffer.place}: " for buffer in estimate(jaxpr).buffers[:1])
+        unmet = "" if options.memory_limit is None else ", and memory_limit is not enforced"
+        warnings.warn(
+            f"{where}tiling failed, so the program is kept as traced{unmet}: {type(error).__name__}: {error}. "
+            "This is a fault in reroll; the results are not affected.",
+            RewriteWarning,
+            stacklevel=2,
+        )
+        return Fit(jaxpr, [])
