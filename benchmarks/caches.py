@@ -32,7 +32,10 @@ def count_compiles():
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: events.append(event))
-    compile_event, hit_event = "/jax/core/compile/backend_compile_duration", "/jax/compilation_cache/cache_hits"
+    compile_event, hit_event = (
+        "/jax/core/compile/backend_compile_duration",
+        "/jax/compilation_cache/cache_hits",
+    )
     return lambda: events.count(compile_event) - events.count(hit_event)
 
 
@@ -108,7 +111,10 @@ def two_starts(contender, path):
     with tempfile.TemporaryDirectory() as folder:
         settings = {"REROLL_CACHE": "1", "REROLL_CACHE_DIR": folder}
         if contender == "jax":
-            settings = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            settings = {
+                "JAX_COMPILATION_CACHE_DIR": folder,
+                "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+            }
         command = [sys.executable, __file__, "contend", contender, str(path)]
         return [json.loads(subprocess.check_output(command, env=os.environ | settings)) for _ in range(2)]
 
@@ -121,7 +127,9 @@ def start(paths):
         _, (source, source_compiles) = two_starts("source", path)
         # jax.jit would take many minutes to fill its cache with this one.
         theirs = np.nan if path.stem == "tomography" else two_starts("jax", path)[1][0]
-        cells = "".join(f"{cell:11.2f}" for cell in (cold, warm, source, theirs, source / cold, source / theirs))
+        cells = "".join(
+            f"{cell:11.2f}" for cell in (cold, warm, source, theirs, source / cold, source / theirs)
+        )
         print(f"{path.stem:30}{cells}{warm_compiles + source_compiles:11}", flush=True)
 
 

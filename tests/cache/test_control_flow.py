@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -168,8 +169,8 @@ def test_no_array_is_kept_alive():
 
 
 def test_the_cache_is_bounded(monkeypatch, counts):
-    monkeypatch.setattr(shared, "CAPACITY", 2)
-    monkeypatch.setattr(shared, "_families", type(shared._families)())
+    assert shared._family_of.cache_info().maxsize == 256
+    monkeypatch.setattr(shared, "_family_of", functools.lru_cache(2)(shared._family_of.__wrapped__))
     for size in (1, 2, 3, 3, 2, 1):
         reroll.cond(True, lambda x: x + 1, lambda x: x, np.ones(size))
     assert counts.requests == 4

@@ -61,7 +61,8 @@ EDITS = {
     "nested reroll.jit": ["A = VALUE\nf = reroll.jit(lambda x: x * A)"],
     "gradient": ["f = jax.grad(lambda x: (x * VALUE).sum())"],
     "custom rule": [
-        "g = jax.custom_jvp(lambda x: x.sum())\ng.defjvp(lambda p, t: (g(*p), VALUE * t[0].sum()))\nf = jax.grad(g)"
+        "g = jax.custom_jvp(lambda x: x.sum())\n"
+        "g.defjvp(lambda p, t: (g(*p), VALUE * t[0].sum()))\nf = jax.grad(g)"
     ],
     "computed name": ["import helper\nf = lambda x: x * getattr(helper, 'ab'.upper())", "AB = VALUE"],
     "local import": ["def f(x):\n  from helper import A\n  return x * A", "A = VALUE"],

@@ -30,7 +30,7 @@ def load_or_compile(job: _jax.Compilation) -> Any:
             jax.monitoring.record_event(_HIT)
             return executable
     executable = job.compile()
-    # It may have come from a cache that the user gave JAX, and a loaded executable serializes to a broken one.
+    # It may have come from JAX's own cache, and a loaded executable serializes to a broken one.
     if job.is_in_jax_cache():
         return executable
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # not every backend can serialize

@@ -37,7 +37,7 @@ def claim(fn: F, origin: Hashable, on_disk: bool = True) -> F:
     return fn
 
 
-def origin_of(fn: Any) -> Hashable:
+def origin_of(fn: Any) -> Any:
     """What stays the same when the expression that made `fn` is evaluated again."""
     fn = inspect.unwrap(fn)
     if isinstance(fn, functools.partial):

@@ -26,8 +26,8 @@ _INERT = (io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLoc
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType)
 # Python fills these in lazily, or never consults them when code runs.
 _BOOKKEEPING = frozenset(
-    "__annotations__ __builtins__ __cached__ __doc__ __firstlineno__ __loader__ __slotnames__ __spec__ "
-    "__warningregistry__ _abc_impl".split()
+    {"__annotations__", "__builtins__", "__cached__", "__doc__", "__firstlineno__", "__loader__"}
+    | {"__slotnames__", "__spec__", "__warningregistry__", "_abc_impl"}
 )
 # Code that uses one of these may read any name at all.
 _REFLECTION = frozenset({"eval", "exec", "globals"})

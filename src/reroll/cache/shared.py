@@ -1,7 +1,8 @@
 """One program for all the closures that trace to the same structure."""
 
+import functools
 import threading
-from collections import OrderedDict
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from reroll.cache.lift import lift
+from reroll.errors import RewriteWarning
 from reroll.graph.fingerprint import Fingerprint, IncomparableError, bits, fingerprint
-
-CAPACITY = 256  # structures; the least recently used is dropped, and its executables with it
+from reroll.graph.lift import lift
 
 
 @dataclass(eq=False)
@@ -29,13 +29,29 @@ class Program:
 class _Family:
     """The programs of one structure: one with the values first seen, one that takes those that vary."""
 
-    first_bits: list[bytes | None]
-    last_owner: object
+    first_bits: list[bytes | None] | None = None
+    last_owner: object = None
     varying: frozenset[int] = frozenset()
     programs: dict[frozenset[int], Program] = field(default_factory=dict)
 
+    def changed_in(self, seen: list[bytes | None]) -> frozenset[int]:
+        first = self.first_bits = self.first_bits or seen
+        return frozenset(i for i, (new, old) in enumerate(zip(seen, first)) if new is None or new != old)
 
-_families: OrderedDict[Hashable, _Family] = OrderedDict()
+    def widen(self, changed: frozenset[int]) -> frozenset[int]:
+        """All that has been seen to vary, now that `changed` has too."""
+        if not changed <= self.varying:
+            if self.varying:
+                self.programs.pop(self.varying, None)
+            self.varying |= changed
+        return self.varying
+
+
+@functools.lru_cache(maxsize=256)  # a family that is dropped takes its executables with it
+def _family_of(origin: Hashable, structure: Hashable) -> _Family:
+    return _Family()
+
+
 _lock = threading.Lock()
 
 
@@ -47,20 +63,28 @@ def share(jaxpr: ClosedJaxpr, origin: Hashable, owner: object = None) -> tuple[P
     one: values that differ within one owner come from static arguments, and stay literals too.
     """
     try:
-        found = fingerprint(jaxpr)
+        return _share(jaxpr, fingerprint(jaxpr), origin, owner)
     except IncomparableError:
         return None
+    except Exception as error:  # any library may put anything among an equation's parameters
+        place = jaxpr.jaxpr.debug_info.func_src_info
+        message = f"{place}: compiled anew, since comparing it with earlier programs failed: {error!r}"
+        warnings.warn(message, RewriteWarning, stacklevel=2)
+        return None
+
+
+def _share(
+    jaxpr: ClosedJaxpr, found: Fingerprint, origin: Hashable, owner: object
+) -> tuple[Program, list[Any]] | None:
     values = list(found.values.values())
     if not all(getattr(value, "is_fully_addressable", True) for value in values):
         return None
     seen = [bits(value) for value in values]
     with _lock:
-        family = _family_of((origin, found.structure), _Family(seen, owner))
-        repeated_owner, family.last_owner = owner is not None and owner is family.last_owner, owner
-        changed = frozenset(
-            i for i, (new, old) in enumerate(zip(seen, family.first_bits)) if new is None or new != old
-        )
-        if repeated_owner:
+        family = _family_of(origin, found.structure)
+        changed = family.changed_in(seen)
+        previous_owner, family.last_owner = family.last_owner, owner
+        if owner is not None and (previous_owner is None or previous_owner is owner):
             # Its own jaxpr may have been compiled ahead of time already, so that is the one to run.
             if not changed and not found.holds_user_data:
                 family.programs.setdefault(changed, Program(jaxpr, found))
@@ -68,24 +92,13 @@ def share(jaxpr: ClosedJaxpr, origin: Hashable, owner: object = None) -> tuple[P
         # What is lifted depends on the calls made before, and all processes of a job must agree.
         if changed and jax.process_count() > 1:
             return None
-        if not changed <= family.varying:
-            if family.varying:
-                family.programs.pop(family.varying, None)
-            family.varying |= changed
-        lifted = family.varying if changed else changed
+        lifted = family.widen(changed) if changed else changed
         order = sorted(lifted)
         program = family.programs.get(lifted)
         if program is None or _was_overwritten(program, seen):
             sites = list(found.values)
             program = family.programs[lifted] = Program(lift(jaxpr, [sites[i] for i in order]))
     return program, [_as_argument(values[i], aval) for i, aval in zip(order, program.jaxpr.in_avals)]
-
-
-def _family_of(key: Hashable, new: _Family) -> _Family:
-    family = _families[key] = _families.pop(key, new)
-    if len(_families) > CAPACITY:
-        _families.popitem(last=False)
-    return family
 
 
 def _was_overwritten(program: Program, seen: list[bytes | None]) -> bool:
@@ -100,7 +113,6 @@ def _as_argument(value: Any, aval: Any) -> Any:
         return value
     # A constant has no say in where a program runs, but a committed argument would.
     if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(
-            np.asarray(jax.random.key_data(value)), impl=jax.random.key_impl(value)
-        )
+        data: Any = np.asarray(jax.random.key_data(value))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
     return np.asarray(value)

@@ -36,7 +36,7 @@ def recall(
     """
     store, known = open_store(), None
     try:
-        known = store and Digest([list(inputs), *sources, _surroundings()])
+        known = Digest([list(inputs), *sources, _surroundings()]) if store else None
     except (UnkeyableError, OSError) as error:
         _explain(name, str(error))
     if store is None or known is None:
@@ -82,14 +82,19 @@ def _export(jaxpr: ClosedJaxpr) -> bytearray:
         raise UnkeyableError("it prints, runs a callback or writes to a Ref, which cannot be exported")
     types = [
         jax.ShapeDtypeStruct(
-            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=aval.sharding if _is_explicit(aval) else None
+            aval.shape,
+            aval.dtype,
+            weak_type=aval.weak_type,
+            sharding=aval.sharding if _is_explicit(aval) else None,
         )
         for aval in jaxpr.in_avals
     ]
     exported = jax.export.export(_jax_jit(jaxpr_as_fun(jaxpr)))(*types)
     # An export for several devices forgets which they were, and pins what XLA would have chosen freely.
     if exported.nr_devices > 1 and not any(map(_is_explicit, jaxpr.in_avals)):
-        raise UnkeyableError("it names a mesh, and an export keeps shardings only if all its axes are explicit")
+        raise UnkeyableError(
+            "it names a mesh, and an export keeps shardings only if all its axes are explicit"
+        )
     return exported.serialize()
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import platformdirs
 
 from reroll.errors import CacheWarning
 from reroll.options import disabled
@@ -37,8 +38,6 @@ class Entry:
 def folder() -> Path:
     if chosen := os.environ.get("REROLL_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    import platformdirs  # here, to keep `import reroll` quick
-
     return platformdirs.user_cache_path("reroll", appauthor=False)
 
 

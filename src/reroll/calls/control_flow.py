@@ -1,7 +1,9 @@
 """`jax.lax`'s control flow, without a new compile for each new closure."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import jax
@@ -14,6 +16,7 @@ from reroll.cache.programs import origin_of
 from reroll.options import disabled
 
 Carry = TypeVar("Carry")
+_ABSENT: Any = object()
 
 # Taken before `install()` can put ours in their place.
 _cond, _switch = lax.cond, lax.switch
@@ -21,26 +24,30 @@ _scan, _while_loop, _fori_loop = lax.scan, lax.while_loop, lax.fori_loop
 
 
 def cond(
-    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any, **operand: Any
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = _ABSENT,
 ) -> Any:
     """`jax.lax.cond`. Called eagerly with new closures of the same structure, it compiles nothing."""
 
-    def stage(branches: Sequence[Any], pred: Any, operands: Any, operand: Any) -> Any:
-        return _cond(pred, *branches, *operands, **operand)
+    def stage(branches: Sequence[Any], pred: Any, operands: Any, keywords: Any) -> Any:
+        return _cond(pred, *branches, *operands, **keywords)
 
-    return _run("cond", stage, (true_fun, false_fun), pred, operands, operand)
+    return _run("cond", stage, (true_fun, false_fun), pred, operands, _keyword(operand))
 
 
-def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, **operand: Any) -> Any:
+def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _ABSENT) -> Any:
     """`jax.lax.switch`. Called eagerly with new closures of the same structure, it compiles nothing."""
 
-    def stage(branches: Sequence[Any], index: Any, operands: Any, operand: Any) -> Any:
-        return _switch(index, branches, *operands, **operand)
+    def stage(branches: Sequence[Any], index: Any, operands: Any, keywords: Any) -> Any:
+        return _switch(index, branches, *operands, **keywords)
 
     branches = tuple(branches)
     if len(branches) == 1:  # JAX calls a lone branch directly, so it may look at its values
-        return stage(branches, index, operands, operand)
-    return _run("switch", stage, branches, index, operands, operand)
+        return stage(branches, index, operands, _keyword(operand))
+    return _run("switch", stage, branches, index, operands, _keyword(operand))
 
 
 def scan(
@@ -88,6 +95,10 @@ def fori_loop(
     return _run("fori_loop", stage, (body_fun,), init_val)
 
 
+def _keyword(operand: Any) -> dict[str, Any]:
+    return {} if operand is _ABSENT else {"operand": operand}
+
+
 def _run(name: str, stage: Callable[..., Any], functions: Sequence[Any], *operands: Any) -> Any:
     """`stage(functions, *operands)`, through a program that may be compiled already."""
     if (not _jax.is_eager() and _jax.is_under_jit()) or jax.config.jax_disable_jit or disabled():
@@ -99,7 +110,9 @@ def _run(name: str, stage: Callable[..., Any], functions: Sequence[Any], *operan
     result_trees = []
 
     def flat(*tracers: Any) -> list[Any]:
-        results, tree = jax.tree.flatten(stage([*map(_anew, functions)], *treedef.unflatten(tracers)))
+        results, tree = jax.tree.flatten(
+            stage([*map(_anew, functions)], *jax.tree.unflatten(treedef, tracers))
+        )
         result_trees.append(tree)
         return results
 
@@ -109,14 +122,23 @@ def _run(name: str, stage: Callable[..., Any], functions: Sequence[Any], *operan
         leaves,
         tuple(map(origin_of, functions)),
     )
-    return result_trees.pop().unflatten(results)
+    return jax.tree.unflatten(result_trees.pop(), results)
 
 
 def _anew(fn: Callable[..., Any]) -> Callable[..., Any]:
     """JAX remembers the trace of a function that it has seen, even after a global has changed."""
 
-    @functools.wraps(fn, updated=())
     def unseen(*args: Any) -> Any:
         return fn(*args)
 
+    vars(unseen)["__wrapped__"], unseen.__name__ = fn, getattr(fn, "__name__", "<unnamed function>")
+    if type(fn) is FunctionType:
+        vars(unseen)["__signature__"] = _signature_of(fn.__code__)
     return unseen
+
+
+@functools.lru_cache(maxsize=256)
+def _signature_of(code: CodeType) -> inspect.Signature:
+    """JAX reads it for its error messages, and working it out each time is a tenth of a small call."""
+    names = code.co_varnames[: code.co_argcount]
+    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names])

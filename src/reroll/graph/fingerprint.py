@@ -104,7 +104,7 @@ class _Reader:
         for position, atom in enumerate(atoms):
             if isinstance(atom, Literal):
                 self.values[body, index, position] = atom.val
-                self.holds_user_data |= atom.aval.shape != ()
+                self.holds_user_data |= np.ndim(atom.val) > 0
                 self.tokens.append(atom.aval)
             else:
                 self.tokens.append(numbers[atom])
@@ -125,7 +125,7 @@ class _Reader:
                 self.tokens += key, _token(value, called_at_run_time=name in _CALLBACKS)
 
 
-def _token(value: Any, called_at_run_time: bool) -> Hashable:
+def _token(value: Any, called_at_run_time: bool) -> Any:
     kind = type(value)
     if value is None or kind is int:
         return value

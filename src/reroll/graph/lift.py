@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from reroll import _jax
 from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RESULTS, Site
 
 
-def lift(jaxpr: ClosedJaxpr, sites: Sequence[Site]) -> ClosedJaxpr:
+def lift(jaxpr: ClosedJaxpr, sites: Sequence[Site], *, keep_rules: bool = False) -> ClosedJaxpr:
     """A copy of `jaxpr` that takes the values at `sites` first, in that order.
 
-    The copy shares no array with `jaxpr` and has no derivative rules: run it, never differentiate it.
+    Position `1 + axis` of a `slice` with unit strides stands for its start on that axis, as an int32.
+
+    By default the copy shares no array with `jaxpr` and has no derivative rules: run it, never
+    differentiate it. With `keep_rules` all else stays as it is, and no site may lie under a custom rule.
     """
-    lifter = _Lifter(frozenset(sites))
+    lifter = _Lifter(frozenset(sites), keep_rules)
     draft = lifter.draft(jaxpr)
     return draft.finish({site: draft.inputs[site] for site in sites})
 
@@ -50,6 +55,7 @@ class _Draft:
 @dataclass
 class _Lifter:
     sites: frozenset[Site]
+    keep_rules: bool
     drafts: dict[int, _Draft] = field(default_factory=dict)
 
     def draft(self, body: Any) -> _Draft:
@@ -61,10 +67,15 @@ class _Lifter:
             if (site := (id(body), CONSTANTS, position)) in self.sites:
                 draft.inputs[site] = variable
             else:
-                draft.consts[variable] = _jax.typed_copy(const, variable.aval)
+                draft.consts[variable] = const if self.keep_rules else _jax.typed_copy(const, variable.aval)
         for index, eqn in enumerate(closed.jaxpr.eqns):
             eqn = eqn.replace(invars=self.atoms(draft, index, eqn.invars))
-            draft.eqns.append(self.through_bodies(draft, eqn) if eqn.primitive.name in OPEN_BODIES else eqn)
+            name = eqn.primitive.name
+            if name == "slice":
+                eqn = self.with_moving_starts(draft, index, eqn)
+            elif name in OPEN_BODIES and not (self.keep_rules and name in PLAIN_WHEN_RUN):
+                eqn = self.through_bodies(draft, eqn)
+            draft.eqns.append(eqn)
         draft.outvars = self.atoms(draft, RESULTS, closed.jaxpr.outvars)
         return draft
 
@@ -74,9 +85,30 @@ class _Lifter:
                 return atom
             if (site := (id(draft.original), index, position)) in self.sites:
                 return draft.input_for(site, atom.aval)
-            return Literal(_jax.typed_copy(atom.val, atom.aval), atom.aval)
+            return atom if self.keep_rules else Literal(_jax.typed_copy(atom.val, atom.aval), atom.aval)
 
         return [one(position, atom) for position, atom in enumerate(atoms)]
+
+    def with_moving_starts(self, draft: _Draft, index: int, eqn: JaxprEqn) -> JaxprEqn:
+        starts = {
+            (id(draft.original), index, 1 + axis): start
+            for axis, start in enumerate(eqn.params["start_indices"])
+        }
+        if self.sites.isdisjoint(starts):
+            return eqn
+        aval = jax.core.ShapedArray((), np.int32)
+        operands = [
+            draft.input_for(site, aval) if site in self.sites else Literal(_jax.typed_copy(start, aval), aval)
+            for site, start in starts.items()
+        ]
+        params = {
+            "slice_sizes": tuple(
+                limit - start for start, limit in zip(starts.values(), eqn.params["limit_indices"])
+            )
+        }
+        return eqn.replace(
+            primitive=primitives.dynamic_slice_p, params=params, invars=[*eqn.invars, *operands]
+        )
 
     def through_bodies(self, outer: _Draft, eqn: JaxprEqn) -> JaxprEqn:
         """`eqn`, passing on to its bodies the values that were lifted out of them."""
@@ -89,6 +121,8 @@ class _Lifter:
             for draft in group
             for site, variable in draft.inputs.items()
         }
+        if self.keep_rules and not passed:
+            return eqn
         for key, group in drafts.items():
             finished = tuple(draft.finish(passed) for draft in group)
             params[key] = finished if key == "branches" else finished[0]
@@ -99,7 +133,7 @@ class _Lifter:
             return eqn.replace(primitive=primitives.closed_call_p, params=params, invars=extra + operands)
         if name == "while":
             operands[params["cond_nconsts"] : params["cond_nconsts"]] = extra
-        if name == "remat2":
+        if name == "remat2" and not self.keep_rules:
             params["policy"] = None
         start = 1 if name == "cond" else 0  # after the index of the branch
         operands[start:start] = extra
