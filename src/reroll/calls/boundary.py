@@ -157,8 +157,8 @@ class Boundary:
         if path is not None:
             name, (file, line) = self._describe()
             raise AttributeError(
-                f"{file}:{line}: {name} assigns to `{self._name(key)}{path}`, but under reroll.jit it works on a "
-                "copy, and only while it is traced. Return the new value, and assign it in the caller."
+                f"{file}:{line}: {name} assigns to `{self._name(key)}{path}`, but under reroll.jit it "
+                "works on a copy, and only when traced. Return the new value, and assign it in the caller."
             )
 
 

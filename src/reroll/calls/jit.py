@@ -47,6 +47,8 @@ def jit(
             tracing too.
         **jit_options: Any option of `jax.jit`, such as `static_argnums` or `donate_argnums`.
     """
+    if cache not in (True, False, "source"):
+        raise ValueError(f"cache={cache!r} is not known. Use True, False or 'source'.")
     options = make_options(optimize, reorder_sums, memory_limit)
     return make_jit(fun, options, jit_options, cache, splits=True)
 

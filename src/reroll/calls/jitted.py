@@ -25,7 +25,7 @@ class Jitted:
         self._variants, self._splits = variants, splits
         # Other decorators hide a method from `__set_name__`, so the name `self` counts too.
         self._owner: type | None = object if splits and variants.boundary.parameters[:1] == ["self"] else None
-        # Looking at the arguments costs as much as a whole call, so calls go straight to JAX until it objects.
+        # Looking at the arguments costs as much as the call, so it goes straight to JAX until JAX objects.
         self._direct = None if self._owner else variants.plain
         functools.update_wrapper(self, fn, updated=())
         for name, value in getattr(fn, "__dict__", {}).items():
@@ -159,6 +159,8 @@ class Bound(functools.partial[Any]):
         return self.args[0]
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        if args and args[0] is self.__self__ and len(args) == len(self.func._variants.boundary.parameters):
+            return self.func.trace(*args, **kwargs)  # the instance again, as `jax.jit` requires
         return self.func._trace((self.__self__, *args), kwargs, bound=True)
 
     lower, eval_shape = Jitted.lower, Jitted.eval_shape

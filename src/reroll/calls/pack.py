@@ -1,5 +1,6 @@
 """A big pytree held as a few stacked buffers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,12 +63,12 @@ def unpack(tree: Any) -> Any:
     return map_packed(lambda packed: packed.layout.treedef.unflatten(leaves_of(packed)), tree)
 
 
-def map_packed(change: Any, tree: Any) -> Any:
+def map_packed(change: Callable[[Packed], Any], tree: Any) -> Any:
     """`tree` with `change` applied to each packed part; `tree` itself if it has none."""
     nodes, treedef = jax.tree.flatten(tree, is_leaf=is_packed)
     if not any(map(is_packed, nodes)):
         return tree
-    return treedef.unflatten([change(node) if is_packed(node) else node for node in nodes])
+    return jax.tree.unflatten(treedef, [change(node) if is_packed(node) else node for node in nodes])
 
 
 def leaves_of(packed: Packed) -> list[Any]:
@@ -85,8 +86,8 @@ def row_axis(group: Group, buffer: Any) -> int:
     axis = len(shape) - group.rank - 1
     if axis < 0 or shape[axis] != len(group.positions):
         raise ValueError(
-            f"A packed buffer should hold {len(group.positions)} leaves of {group.rank} axes each, but has the "
-            f"shape {shape}. Something that sees the buffers, such as jax.vmap or jax.tree.map, changed their "
-            "axes. Apply it to reroll.unpack(tree), or inside a reroll.jit function."
+            f"A packed buffer should hold {len(group.positions)} leaves of {group.rank} axes each, but has "
+            f"the shape {shape}. Something that sees the buffers, such as jax.vmap or jax.tree.map, changed "
+            "their axes. Apply it to reroll.unpack(tree), or inside a reroll.jit function."
         )
     return axis

@@ -9,6 +9,7 @@ import jax
 
 from reroll import _jax
 from reroll.calls.layout import Layout
+from reroll.calls.memo import once_per_function
 from reroll.calls.pack import Packed, is_packed, row_axis, unpack
 from reroll.calls.roll import roll
 from reroll.calls.tracing import wraps
@@ -27,12 +28,8 @@ def pmap(
     fun: Callable[..., Any], axis_name: Any = None, *, in_axes: Any = 0, out_axes: Any = 0, **options: Any
 ) -> Any:
     """As `jax.pmap`. The axes of a packed argument are those of its leaves, not of its buffers."""
-    rolled = roll(fun)
+    rolled = once_per_function(fun, "pmap", roll)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    options = {
-        name: tuple(value) if name.endswith("argnums") and not isinstance(value, int) else value
-        for name, value in options.items()
-    }
     plain = _jax.pmap(rolled, axis_name, in_axes=in_axes, out_axes=out_axes, **options)
     on_first_axis = set(jax.tree.leaves((in_axes, out_axes))) <= {0}
 
@@ -53,12 +50,12 @@ def pmap(
                 for position, arg in enumerate(args)
             ]
             nodes, treedef = jax.tree.flatten(rolled(*local, **kwargs), is_leaf=is_packed)
-            moved = []
+            moved: list[tuple[Any, ...]] = []
             for position, node in enumerate(nodes):
                 if is_packed(node) and node.layout in restored:
                     nodes[position] = _Moved(len(moved), restored[node.layout])
                     moved.append(node.buffers)
-            return treedef.unflatten(nodes), moved
+            return jax.tree.unflatten(treedef, nodes), moved
 
         axes = tuple(1 if position in outer else axis for position, axis in enumerate(axes_for(count)))
         return _jax.pmap(per_device, axis_name, in_axes=axes, out_axes=(out_axes, 1), **options)

@@ -6,6 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from reroll import _jax
+from reroll.cache.eager import run_jaxpr
+from reroll.cache.programs import origin_of
 from reroll.calls.repack import call_unpacked
 from reroll.calls.tracing import trace_call, wraps
 from reroll.options import Optimize, Options, disabled
@@ -18,7 +20,7 @@ R = TypeVar("R")
 def roll(
     fn: Callable[P, R], *, optimize: Optimize = "balanced", reorder_sums: bool = False
 ) -> Callable[P, R]:
-    """`fn` with its Python loops rolled back up, and nothing compiled.
+    """`fn` with its Python loops rolled back up.
 
     The result composes with `jax.jit`, `jax.grad`, `jax.vmap` and `jax.make_jaxpr`. Each call traces
     `fn` on the JAX arrays among its arguments. If `fn` needs their values, as in `if x > 0`, it is
@@ -42,7 +44,11 @@ def roll(
             # A need for values shows as many kinds of error. A real fault is raised again just below.
             pass
         else:
-            return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
+            jaxpr = rewrite(call.jaxpr, options).jaxpr
+            if jaxpr is call.jaxpr or _jax.is_under_jit():
+                return call.result.fill(_jax.inline(jaxpr, call.inputs))
+            # Run one operation at a time, each new loop would be compiled again on every call.
+            return call.result.fill(run_jaxpr(rolled.__name__, jaxpr, call.inputs, origin_of(fn)))
         return opened(*args, **kwargs)
 
     return rolled

@@ -11,7 +11,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="reroll run",
         usage="%(prog)s (script.py | -m module) [args ...]",
-        description="Run an unmodified program with reroll's jit, pmap, grad and control flow in place of JAX's.",
+        description="Run an unmodified program with reroll's jit, grad and control flow in place of JAX's.",
     )
     _, program = parse_program(parser, argv)
     install()

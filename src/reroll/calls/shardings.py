@@ -7,7 +7,6 @@ are known.
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from reroll.calls.pack import Packed, is_packed
 from reroll.calls.rows import with_row_axis
@@ -37,6 +36,7 @@ def constrain(tree: Any, shardings: Any) -> Any:
 def _for_buffers(packed: Packed, shardings: Any) -> Packed:
     treedef = packed.layout.treedef
     numbered = treedef.unflatten(range(treedef.num_leaves))
+    prefix_treedef: Any
     prefix, prefix_treedef = jax.tree.flatten(shardings, is_leaf=lambda node: node is None)
     by_leaf = [
         part
@@ -56,9 +56,8 @@ def _for_buffers(packed: Packed, shardings: Any) -> Packed:
 
 
 def _place(array: jax.Array, sharding: Any) -> jax.Array:
-    mesh = jax.sharding.get_abstract_mesh() if isinstance(sharding, PartitionSpec) else None
-    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else mesh
+    mesh = getattr(sharding, "mesh", jax.sharding.get_abstract_mesh())
     # On explicit axes a constraint only asserts.
-    if mesh is not None and mesh.explicit_axes:
-        return jax.sharding.reshard(array, sharding)
+    if mesh.explicit_axes:
+        return jax.device_put(array, sharding)
     return jax.lax.with_sharding_constraint(array, sharding)

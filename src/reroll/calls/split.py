@@ -41,7 +41,7 @@ def _flatten_with_paths(split: Split) -> tuple[Any, Any]:
 jax.tree_util.register_pytree_with_keys(
     Split,
     _flatten_with_paths,
-    lambda static, arrays: Split(arrays, *static),
+    lambda static, arrays: Split(list(arrays), *static),
     lambda split: (split.arrays, (split.skeleton, split.is_self)),
 )
 
@@ -53,13 +53,16 @@ def split_self(value: Any) -> Split:
 
 def split_rejected(value: Any) -> Any:
     """`value` with the leaves that `jax.jit` rejects made static; `value` itself if it has none."""
-    if _is_for_jax(type(value)):
+    if isinstance(value, jax.Array):
         return value
     leaves, treedef = jax.tree_util.tree_flatten(value)
-    if all(map(_is_for_jax, map(type, leaves))):
+    accepted = list(map(_is_for_jax, map(type, leaves)))
+    if all(accepted):
         return value
     splitter = Splitter()
-    children = [splitter.hole(leaf) if _is_for_jax(type(leaf)) else splitter.split(leaf) for leaf in leaves]
+    children = [
+        splitter.hole(leaf) if is_array else splitter.split(leaf) for leaf, is_array in zip(leaves, accepted)
+    ]
     return Split(splitter.arrays, Tree(treedef, tuple(children)), False)
 
 
@@ -88,7 +91,7 @@ def join_result(result: Any) -> Any:
     leaves, treedef = jax.tree_util.tree_flatten(result, is_leaf=lambda node: type(node) is Split)
     if Split not in map(type, leaves):
         return result
-    return treedef.unflatten([leaf.join() if type(leaf) is Split else leaf for leaf in leaves])
+    return jax.tree.unflatten(treedef, [leaf.join() if type(leaf) is Split else leaf for leaf in leaves])
 
 
 def first_change(before: Split, value: Any) -> str | None:
@@ -134,8 +137,8 @@ class StaticHistory:
             if len(seen) == _COMPILES_BEFORE_WARNING:
                 self.warned, self.values = True, {}
                 message = (
-                    f"{fn_name} has been compiled for {len(seen)} values of `{path}`, which is static because "
-                    "it is not an array. If it keeps changing, store it as an array: jnp.asarray(...)."
+                    f"{fn_name} has been compiled for {len(seen)} values of `{path}`, which is static "
+                    "because it is not an array. If it keeps changing, store it as jnp.asarray(...)."
                 )
                 warnings.warn_explicit(message, RecompileWarning, *place)
                 return

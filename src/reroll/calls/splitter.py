@@ -27,7 +27,8 @@ class Splitter:
         self._references = 0
 
     def split(self, value: Any) -> Skeleton:
-        return _rule_for(type(value))(self, value)
+        kind: type = type(value)
+        return _rule_for(kind)(self, value)
 
     def hole(self, value: Any) -> Hole:
         self.arrays.append(value)
@@ -49,7 +50,7 @@ class Splitter:
             ) from error
 
     def _all(self, values: Any) -> tuple[Skeleton, ...]:
-        return tuple([_rule_for(type(value))(self, value) for value in values])
+        return tuple(map(self.split, values))
 
     def _tree(self, value: Any) -> Skeleton:
         leaves, treedef = jax.tree_util.tree_flatten(value)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,22 +22,38 @@ class Holes:
     treedef: Any
     leaves: list[Any]
     positions: list[int]
+    key_orders: list[list[Any]]  # of each dict: flattening sorts keys, which the caller would notice
 
     def fill(self, values: Sequence[Any]) -> Any:
         leaves = list(self.leaves)
         for position, value in zip(self.positions, values, strict=True):
             leaves[position] = value
-        return self.treedef.unflatten(leaves)
+        tree = self.treedef.unflatten(leaves)
+        for keys, mapping in zip(self.key_orders, _flatten(tree)[2]):
+            mapping.update([(key, mapping.pop(key)) for key in keys])
+        return tree
+
+
+def _flatten(tree: Any) -> tuple[list[Any], Any, list[dict[Any, Any]]]:
+    """The leaves of `tree`, its structure and the dicts in it."""
+    dicts = []
+
+    def note(node: Any) -> bool:
+        if type(node) in (dict, defaultdict):
+            dicts.append(node)
+        return False
+
+    return *jax.tree.flatten(tree, is_leaf=note), dicts
 
 
 def take(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Holes]:
     """The `wanted` leaves of `tree`, and the rest of it."""
-    leaves, treedef = jax.tree.flatten(tree)
+    leaves, treedef, dicts = _flatten(tree)
     positions = [position for position, leaf in enumerate(leaves) if wanted(leaf)]
     taken = [leaves[position] for position in positions]
     for position in positions:
         leaves[position] = None
-    return taken, Holes(treedef, leaves, positions)
+    return taken, Holes(treedef, leaves, positions, list(map(list, dicts)))
 
 
 def is_tracer(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """The compiled callables behind one `reroll.jit` function."""
 
-import weakref
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax
 
 from reroll.calls.boundary import PLAIN, Boundary, Variant
 from reroll.calls.build import Cache, build
+from reroll.calls.memo import once_per_function
 from reroll.options import Options, disabled
 
 
@@ -26,27 +27,12 @@ class Variants:
         return self.built[variant]
 
 
-_known: weakref.WeakKeyDictionary[Callable[..., Any], dict[Hashable, Variants]] = weakref.WeakKeyDictionary()
-
-
 def variants_of(
     fn: Callable[..., Any], options: Options, jit_options: dict[str, Any], cache: Cache
 ) -> Variants:
-    """Shared by every `jit(fn)` of equal options, since `jax.jit(fn)(x)` in a loop traces only once.
-
-    The caller must keep `fn` alive.
-    """
+    """Shared by every `jit(fn)` of equal options. The caller must keep `fn` alive."""
+    make = functools.partial(Variants, options=options, jit_options=jit_options, cache=cache)
     leaves, treedef = jax.tree.flatten(jit_options)
-    key = options, cache, disabled(), treedef, tuple(leaves)
-    by_identity = type(fn).__hash__ is object.__hash__ and type(fn).__weakrefoffset__
-    if (
-        cache == "source"
-        or not by_identity
-        or not all(isinstance(part, Hashable) for part in (cache, *leaves))
-    ):
-        return Variants(fn, options, jit_options, cache)
-    known = _known.setdefault(fn, {})
-    if key not in known:
-        # An entry that held its own key would never be dropped.
-        known[key] = Variants(weakref.proxy(fn), options, jit_options, cache)
-    return known[key]
+    if cache == "source" or not all(isinstance(leaf, Hashable) for leaf in leaves):
+        return make(fn)
+    return once_per_function(fn, (options, cache, disabled(), treedef, tuple(leaves)), make)
