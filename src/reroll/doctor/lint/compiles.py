@@ -1,0 +1,158 @@
+"""Lint rules for programs that compile too much or too often."""
+
+import ast
+from collections.abc import Iterator
+
+from reroll.doctor.lint.flow import CONTROL_FLOW, Flow, Jit, Loop, Problem, title
+from reroll.doctor.lint.names import Function, spelling
+
+_MANY_TRIPS = 50
+_MANY_VALUES = 10
+_SIZED = {"zeros", "ones", "arange", "eye"}
+
+
+def unrolled_loops(flow: Flow) -> Iterator[Problem]:
+    for loop in flow.parents:
+        if not isinstance(loop, Loop) or not flow.is_traced(loop) or flow.is_rolled(loop):
+            continue
+        trips = flow.trips(loop) or 0
+        around = 1
+        for outer in flow.loops(loop):
+            around *= flow.trips(outer) or 1
+        # Report a nest once, at the loop that takes it past the limit.
+        if around < _MANY_TRIPS <= trips * around and _touches_arrays(flow, loop):
+            yield Problem(
+                "unrolled-loop", loop, f"jit compiles {trips * around:,} copies of this loop's body."
+            )
+
+
+def jits_in_loops(flow: Flow) -> Iterator[Problem]:
+    for made, jit in flow.jits.items():
+        if jit.name == "reroll.jit" or not _is_made_anew(flow, made) or not flow.functions([jit.function]):
+            continue
+        target = made if isinstance(made, ast.FunctionDef) else flow.target(made)
+        uses = flow.uses(target) if target else [made]
+        calls = [use for use in uses if getattr(flow.parents[use], "func", None) is use]
+        # A function that is stored, or called in a loop of its own, may well repay its compile.
+        if {(flow.scope(call), *flow.loops(call)) for call in calls} != {
+            (flow.scope(made), *flow.loops(made))
+        }:
+            continue
+        if _is_fresh(flow, jit.function, made):
+            yield Problem(
+                "jit-in-loop", jit.node, "A new function is jitted, and compiled, on every iteration."
+            )
+        elif flow.long_loop(made):
+            yield Problem(
+                "jit-in-loop", jit.node, f"{title(jit.function)} is wrapped again on every iteration."
+            )
+
+
+def fresh_closures(flow: Flow) -> Iterator[Problem]:
+    for call in flow.calls:
+        if flow.callee(call) in CONTROL_FLOW:
+            functions = flow.arguments(call)
+        elif jit := flow.jit_called_by(call):
+            functions = list(_static_arguments(flow, jit, call).values())
+        else:
+            continue
+        if _is_made_anew(flow, call) and any(_is_fresh(flow, function, call) for function in functions):
+            cause = f"{title(call.func)} gets a new function, and compiles again, on every iteration."
+            yield Problem("fresh-closure", call, cause)
+
+
+def changing_arguments(flow: Flow) -> Iterator[Problem]:
+    for call in flow.calls:
+        jit, loop = flow.jit_called_by(call), flow.long_loop(call)
+        if not jit or not isinstance(loop, Loop) or isinstance(loop, ast.While) or flow.is_traced(call):
+            continue
+        if flow.is_shorter(loop, _MANY_VALUES) or flow.is_conditional(call, loop):
+            continue
+        header = loop if isinstance(loop, ast.For) else loop.generators[0]
+        if not isinstance(header.target, ast.Name):
+            continue
+        counter = header.target.id
+        for name, argument in _static_arguments(flow, jit, call).items():
+            if _follows(flow, argument, counter):
+                cause = f"Static argument `{name}` changes with `{counter}`, and each value compiles again."
+                yield Problem("static-arg-churn", call, cause)
+        if any(_is_sized_by(flow, argument, counter) for argument in flow.arguments(call)):
+            cause = f"An argument's shape changes with `{counter}`, and each shape compiles again."
+            yield Problem("shape-churn", call, cause)
+
+
+def _touches_arrays(flow: Flow, loop: Loop) -> bool:
+    """Whether `loop` uses JAX or a value that may be traced, and is not plain Python set-up."""
+    for node in ast.walk(loop):
+        if flow.callee(node).startswith("jax."):
+            return True
+        if isinstance(node, ast.Name):
+            for binding in flow.bindings(node):
+                if isinstance(binding, ast.arg) or flow.callee(flow.assigned(binding)).startswith("jax."):
+                    return True
+    return False
+
+
+def _is_made_anew(flow: Flow, node: ast.AST) -> bool:
+    """Whether `node` runs on every iteration, with no test or cache that could make it once."""
+    scope = flow.scope(node)
+    cached = any("cache" in ast.unparse(decorator) for decorator in getattr(scope, "decorator_list", ()))
+    return (
+        flow.is_repeated(node) and not cached and not flow.is_conditional(node, flow.long_loop(node) or scope)
+    )
+
+
+def _is_fresh(flow: Flow, function: ast.AST, use: ast.AST) -> bool:
+    """Whether `function` is another object each time that `use` runs."""
+    value = flow.value(function)
+    if not isinstance(value, Function) and not flow.is_transform(value):
+        return False
+    return flow.scope(value) is flow.scope(use) and flow.is_repeated(value)
+
+
+def _static_arguments(flow: Flow, jit: Jit, call: ast.Call) -> dict[str, ast.AST]:
+    static: set[object] = set()
+    for keyword in jit.keywords:
+        if keyword.arg in ("static_argnums", "static_argnames"):
+            literals = ast.walk(flow.value(keyword.value))
+            static |= {node.value for node in literals if isinstance(node, ast.Constant)}
+    names = [
+        arg.arg for item in flow.functions([jit.function]) for arg in item.args.posonlyargs + item.args.args
+    ]
+    static |= {name for position, name in enumerate(names) if position in static}
+    first = 1 if (spelling(call.func) or "").startswith("self.") and names[:1] == ["self"] else 0
+    given: dict[str, ast.AST] = dict(zip(names[first:], call.args))
+    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    return {name: value for name, value in given.items() if name in static}
+
+
+def _follows(flow: Flow, node: ast.AST, counter: str) -> bool:
+    """Whether `node` takes another value for each value of `counter`, as `i + 1` does and `i % 2` does not."""
+    pending, seen = [node], set()
+    while pending:
+        if spelling(node := pending.pop()) == counter:
+            return True
+        if (value := flow.value(node)) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, ast.BinOp) and not isinstance(value.op, ast.Mod | ast.FloorDiv | ast.BitAnd):
+            pending += [value.left, value.right]
+        elif isinstance(value, ast.Tuple):
+            pending += value.elts
+        elif isinstance(value, ast.Call) and flow.callee(value) in ("float", "int"):
+            pending += value.args
+    return False
+
+
+def _is_sized_by(flow: Flow, node: ast.AST, counter: str) -> bool:
+    value = flow.value(node)
+    if isinstance(value, ast.Call) and flow.callee(value).rpartition("numpy.")[2] in _SIZED:
+        return len(value.args) == 1 and _follows(flow, value.args[0], counter)
+    if not isinstance(value, ast.Subscript):
+        return False
+    for index in value.slice.elts if isinstance(value.slice, ast.Tuple) else [value.slice]:
+        if isinstance(index, ast.Slice):
+            bounds = [bound for bound in (index.lower, index.upper) if bound and flow.integer(bound) is None]
+            if len(bounds) == 1 and _follows(flow, bounds[0], counter):
+                return True
+    return False

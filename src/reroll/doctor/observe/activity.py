@@ -1,0 +1,206 @@
+"""Tallies, by line, of calls into the device, waits for it, and `.at[...]` updates."""
+
+import contextlib
+import threading
+from dataclasses import dataclass, field
+from time import perf_counter, process_time, thread_time
+from typing import Any
+
+import jax
+import numpy as np
+
+from reroll import _jax
+from reroll.doctor.lint.values import UPDATES
+from reroll.doctor.observe.builds import BuildLog, function_name, is_own, name_in
+from reroll.doctor.observe.patch import wrap
+from reroll.doctor.observe.pending import Poller
+from reroll.doctor.observe.stack import Stack, frame_dropping_result, user_stack
+
+MANY_LEAVES = 200
+_ARRAY = _jax.observation_points()["fetch"][0]
+
+# Recording an event can cost as much as a small operation. So when the allowance is spent the probes
+# come off, until the next tick adds to it, and the tallies become lower bounds.
+_ALLOWANCE = 30_000.0
+_ALLOWANCE_A_TICK = 200
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    name: str
+    stack: Stack
+    time: float
+
+
+@dataclass
+class Tally:
+    stack: Stack
+    count: int = 0
+    seconds: float = 0.0
+
+
+@dataclass
+class Calls(Tally):
+    """The calls of one function from one line. `seconds` is the host's CPU time from call to call."""
+
+    leaves: int = 0
+    bytes: int = 0
+    process_seconds: float = 0.0
+    clocks: tuple[float, float] | None = None
+
+
+@dataclass
+class Waits(Tally):
+    """The waits at one line that followed new work."""
+
+    explicit: bool = False  # `block_until_ready`, rather than a fetch
+    first: float = field(default_factory=perf_counter)
+    last: float = 0.0
+    own_calls: int = 0  # of jitted functions, between the first wait and the last
+    seen: tuple[int, int] = (0, 0)
+
+
+class Activity:
+    def __init__(self, builds: BuildLog, poller: Poller) -> None:
+        self.calls: dict[tuple[Stack, str], Calls] = {}
+        self.waits: dict[Stack, Waits] = {}
+        self.updates: dict[tuple[Stack, bool], Tally] = {}  # by line, and whether it drops the result
+        self.is_complete = True
+        self.last_wait = 0.0
+        # Both by whether the function is the program's own.
+        self.last_dispatch: dict[bool, Dispatch] = {}
+        self.last_result: dict[bool, Any] | None = None  # kept only once the program has read a clock
+        self._dispatched = {False: 0, True: 0}
+        self._builds, self._poller = builds, poller
+        self._allowance = _ALLOWANCE
+        self._probes: contextlib.ExitStack | None = None
+        self._installed = False
+        self._switch = threading.RLock()
+        self._waiting: set[int] = set()
+
+    def install(self, stack: contextlib.ExitStack) -> None:
+        updater = getattr(*_jax.observation_points()["update"])
+        for name in set(UPDATES) & set(vars(updater)):
+            wrap(stack, updater, name, self._update)
+        stack.enter_context(_jax.call_hook_unmasked())
+        self._installed = True
+        self.arm()
+        stack.callback(self._uninstall)
+
+    def refill(self) -> None:
+        self._allowance = min(self._allowance + _ALLOWANCE_A_TICK, _ALLOWANCE)
+        self.arm()
+
+    def arm(self) -> None:
+        with self._switch:
+            if self._probes is not None or not self._installed:
+                return
+            self._allowance = max(self._allowance, _ALLOWANCE_A_TICK)
+            probes = self._probes = contextlib.ExitStack()
+            points = _jax.observation_points()
+            wrap(probes, *points["execute"], self._execute)
+            wrap(probes, *points["fetch"], self._fetch)
+            wrap(probes, *points["block"], self._block)
+            wrap(probes, *points["block_all"], self._block)
+            # NumPy reads an array on the CPU through its buffer, which Python 3.11 cannot intercept.
+            if hasattr(_ARRAY, "__buffer__"):
+                wrap(probes, _ARRAY, "__buffer__", self._fetch)
+            else:
+                wrap(probes, np, "asarray", self._convert)
+                wrap(probes, np, "array", self._convert)
+            if _jax.after_cached_call.get_global() is None:  # else `jax_debug_nans` needs the hook
+                _jax.after_cached_call.set_global(self._after_call)
+
+    def _disarm(self) -> None:
+        with self._switch:
+            if self._probes is not None:
+                self._probes.close()
+                self._probes = None
+            if _jax.after_cached_call.get_global() == self._after_call:
+                _jax.after_cached_call.set_global(None)
+
+    def _uninstall(self) -> None:
+        self._installed = False
+        self._disarm()
+        self.last_result = None
+
+    def _spend(self) -> None:
+        self._allowance -= 1
+        if self._allowance <= 0:
+            self.is_complete = False
+            self._disarm()
+
+    def _after_call(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self._dispatch(function_name(jitted), is_own(jitted), (args, kwargs), result)
+
+    def _execute(self, execute: Any, program: Any, *args: Any) -> Any:
+        """The path of a first call, and of each call of a function with effects."""
+        result = execute(program, *args)
+        name = name_in(program.name)
+        build = self._builds.latest.get(name)
+        if build is not None and build.first_run is None:
+            build.first_run = self._poller.watch(result)
+        self._dispatch(name, build is None or build.is_own, args, result)
+        return result
+
+    def _dispatch(self, name: str, own: bool, args: Any, result: Any) -> None:
+        stack = user_stack()
+        self._dispatched[own] += 1
+        self.last_dispatch[own] = Dispatch(name, stack, perf_counter())
+        if self.last_result is not None:
+            self.last_result[own] = result
+        if (calls := self.calls.get((stack[:1], name))) is None:
+            sizes = [getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(args)] if own else []
+            calls = self.calls[stack[:1], name] = Calls(stack, leaves=len(sizes), bytes=sum(sizes))
+        calls.count += 1
+        if calls.leaves >= MANY_LEAVES and calls.count > 2:  # the first calls may compile
+            before, calls.clocks = calls.clocks, (thread_time(), process_time())
+            if before is not None:
+                calls.seconds += calls.clocks[0] - before[0]
+                calls.process_seconds += calls.clocks[1] - before[1]
+        self._spend()
+
+    def _convert(self, convert: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is _ARRAY:
+            return self._wait(False, convert, args, kwargs)
+        self._allowance -= 0.1
+        if self._allowance <= 0:
+            self._spend()
+        return convert(*args, **kwargs)
+
+    def _fetch(self, fetch: Any, *args: Any) -> Any:
+        return self._wait(False, fetch, args, {})
+
+    def _block(self, block: Any, *args: Any) -> Any:
+        return self._wait(True, block, args, {})
+
+    def _wait(self, explicit: bool, wait: Any, args: Any, kwargs: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in self._waiting or self._builds.is_building():
+            return wait(*args, **kwargs)
+        self._waiting.add(thread)
+        start = perf_counter()
+        try:
+            return wait(*args, **kwargs)
+        finally:
+            self.last_wait = perf_counter()
+            self._waiting.discard(thread)
+            stack = user_stack()
+            if (waits := self.waits.get(stack[:1])) is None:
+                waits = self.waits[stack[:1]] = Waits(stack, explicit=explicit)
+            waits.seconds += self.last_wait - start
+            seen = self._dispatched[False], self._dispatched[True]
+            if seen != waits.seen:
+                waits.own_calls += seen[1] - waits.seen[1] if waits.count else 0
+                waits.count, waits.seen, waits.last = waits.count + 1, seen, self.last_wait
+            self._spend()
+
+    def _update(self, update: Any, *args: Any, **kwargs: Any) -> Any:
+        start = perf_counter()
+        result = update(*args, **kwargs)
+        seconds, dropper = perf_counter() - start, frame_dropping_result()
+        stack = dropper or user_stack()[:1]
+        tally = self.updates.setdefault((stack, bool(dropper)), Tally(stack))
+        tally.count += 1
+        tally.seconds += seconds
+        return result
