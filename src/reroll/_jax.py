@@ -7,7 +7,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -31,6 +31,7 @@ from jax._src import (
     tree_util,
 )
 from jax._src.interpreters import ad, batching, partial_eval, pxla
+from jax._src.lax import lax
 from jax._src.numpy import array_methods
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
@@ -331,3 +332,84 @@ def transpose_jaxpr(closed: ClosedJaxpr, args: Sequence[Any], cotangents: Sequen
 
 jvp_jaxpr = ad.jvp_jaxpr
 batch_jaxpr = batching.batch_jaxpr2
+
+
+# Whether XLA compiles a kernel once for many dynamic slices of one shape.
+CPU_REUSES_SLICE_KERNELS: bool = jax.__version_info__ >= (0, 12)
+
+_DISPATCH_FILES = core.__file__, array_methods.__file__
+
+
+def frames_inside_trace(codes: Sequence[CodeType]) -> int:
+    """How many of a traceback's frames, innermost first, were entered after tracing began."""
+    names = [code.co_name for code in reversed(codes)]
+    starts = (at for at, name in enumerate(names) if name.startswith("trace_to_jaxpr"))
+    return len(codes) - next(starts, 0)
+
+
+def call_position(code: CodeType, offset: int) -> tuple[int, ...] | None:
+    """What tells one call in a function from another. None in the frames that only dispatch an operator."""
+    if code.co_filename in _DISPATCH_FILES:
+        return None
+    frame = source_info_util.raw_frame_to_frame(code, offset)
+    return id(code), frame.start_line, frame.start_column, frame.end_line, frame.end_column
+
+
+def transforms_in(name_stack: Sequence[Any]) -> tuple[str, ...]:
+    return tuple([entry.name for entry in name_stack if type(entry) is source_info_util.Transform])
+
+
+def is_plain_call(jit_eqn: Any) -> bool:
+    """Whether a `jit` equation does nothing but call its body."""
+    params = jit_eqn.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    layouts = *params["in_layouts"], *params["out_layouts"]
+    unplaced = all(s is sharding_impls.UNSPECIFIED for s in shardings) and not any(layouts)
+    alike = all(eqn.ctx == jit_eqn.ctx for eqn in params["jaxpr"].eqns[:1])
+    return unplaced and alike and not params["compiler_options_kvs"] and not jit_eqn.effects
+
+
+def named_within(eqn: Any, jit_eqn: Any) -> Any:
+    """`eqn`, with the name that it has when seen from outside the call that holds it."""
+    outer = jit_eqn.source_info.name_stack.extend(f"jit({jit_eqn.params['name']})")
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack))
+
+
+def with_equations(closed: ClosedJaxpr, eqns: Sequence[Any]) -> ClosedJaxpr:
+    return ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+
+
+def retrace(flat: Callable[..., Any], like: ClosedJaxpr, *, enclose_constants: bool) -> ClosedJaxpr:
+    """Trace a replacement for `like`. `enclose_constants` hides new ones in a call, as nested bodies need."""
+    info = like.jaxpr.debug_info.with_unknown_names()
+    with source_info_util.reset_name_stack():
+        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
+            linear_util.wrap_init(flat, debug_info=info), like.in_avals
+        )
+    closed = ClosedJaxpr(jaxpr, consts)
+    if consts and enclose_constants:
+        return retrace(jit(core.jaxpr_as_fun(closed)), like, enclose_constants=False)
+    return closed
+
+
+@contextlib.contextmanager
+def context_of_bodies(eqn: Any) -> Iterator[None]:
+    """The mesh and axis names under which the bodies of `eqn` were traced."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(eqn.ctx.manager)
+        if eqn.primitive.name == "shard_map":
+            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
+            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
+            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+        yield
+
+
+def as_weak_as(value: Any, aval: Any) -> Any:
+    if type(aval) is not core.ShapedArray or core.typeof(value).weak_type == aval.weak_type:
+        return value
+    return lax._convert_element_type(value, aval.dtype, weak_type=aval.weak_type)
+
+
+def needs_x64(dtype: Any) -> bool:
+    return bool(dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)

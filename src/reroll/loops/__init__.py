@@ -1,10 +1,5 @@
 """The loop pass: find repeats, choose a form for them, check it and emit it."""
 
-from jax.extend.core import ClosedJaxpr
+from reroll.loops.roller import roll_loops, survey_loops
 
-from reroll.loops.decision import LoopDecision
-from reroll.options import Options
-
-
-def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[LoopDecision]]:
-    return jaxpr, []
+__all__ = ["roll_loops", "survey_loops"]

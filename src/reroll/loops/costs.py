@@ -1,0 +1,80 @@
+"""What compiling and running cost on each backend, in seconds. `benchmarks/calibrate.py` measures them."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import jax
+
+from reroll import _jax
+from reroll.loops.ops import Load
+
+
+@dataclass(frozen=True)
+class Costs:
+    compile_equation: float
+    compile_loop: float
+    compile_stacking: float  # for each separate array that becomes a row
+    compile_picking: float  # for each row that becomes a separate array
+    call: float
+    leaf: float  # for each argument or result of a call
+    equation: float  # the least that one takes in an unrolled program
+    kernel: float
+    work: float  # one addition of one element
+    iteration: float
+    copied_byte: float
+    batch_bytes: int  # the most that one operation's batch should take
+    block_bytes: int  # what it should take when done in blocks
+    row_bytes: int  # from here on, one iteration keeps the device busy and batching gains nothing
+    spare_bytes: int  # the most that may be copied only so that a loop can index it
+    longest_unroll: int
+
+    def seconds(self, load: Load) -> float:
+        return load.equations * self.equation + load.kernels * self.kernel + load.work * self.work
+
+    def too_big_to_batch(self, nbytes: int, count: int) -> bool:
+        return nbytes * count > (self.block_bytes if nbytes >= self.row_bytes else self.batch_bytes)
+
+
+CPU = Costs(
+    compile_equation=1e-3,
+    compile_loop=25e-3,
+    compile_stacking=0.5e-3,
+    compile_picking=0.8e-3 if _jax.CPU_REUSES_SLICE_KERNELS else 12e-3,
+    call=1e-5,
+    leaf=1.2e-6,
+    equation=1e-8,
+    kernel=1.5e-7,
+    work=1e-10,
+    iteration=1e-8,
+    copied_byte=6e-11,
+    batch_bytes=4 << 20,
+    block_bytes=1 << 19,
+    row_bytes=1 << 15,
+    spare_bytes=16 << 20,
+    longest_unroll=8,
+)
+
+# Not calibrated: estimates from launch latencies and bandwidths that are typical of accelerators.
+ACCELERATOR = dataclasses.replace(
+    CPU,
+    compile_equation=3e-3,
+    compile_loop=50e-3,
+    compile_picking=12e-3,
+    call=3e-5,
+    equation=2e-7,
+    kernel=4e-6,
+    work=2e-12,
+    iteration=1e-5,
+    copied_byte=2e-12,
+    batch_bytes=128 << 20,
+    block_bytes=32 << 20,
+    row_bytes=8 << 20,
+    spare_bytes=64 << 20,
+    longest_unroll=32,
+)
+
+
+def current_costs() -> Costs:
+    device = jax.config.jax_default_device
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return CPU if platform == "cpu" else ACCELERATOR

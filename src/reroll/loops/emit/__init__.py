@@ -1,0 +1,1 @@
+"""From a checked plan back to JAX operations."""

@@ -1,0 +1,154 @@
+"""Tracing the steps of a plan."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from reroll import _jax
+from reroll.graph.bind import bind, in_place_of
+from reroll.graph.bodies import bodies_of
+from reroll.graph.lift import lift
+from reroll.loops.emit import arithmetic, windows
+from reroll.loops.emit.loop import emit_loop
+from reroll.loops.emit.store import Store
+from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Select, Windowed, Write
+from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
+from reroll.loops.read.catalogue import Catalogue
+
+
+@dataclass
+class Emitter:
+    catalogue: Catalogue
+    roll_inside: Callable[[JaxprEqn], JaxprEqn]
+
+    def run(self, steps: Sequence[Step], store: Store) -> None:
+        graph = store.graph
+        moving = (node for node in graph.nodes if type(graph.ops[node]) is Write)
+        updated = {
+            graph.args[n][0] for n in moving if not all(a in graph.constants for a in graph.args[n][2:])
+        }
+        for step in steps:
+            match step:
+                case Loop():
+                    emit_loop(step, store, self.run)
+                case Batch():
+                    self._batch(step.nodes, store)
+                case Reduce(nodes=nodes):
+                    with in_place_of(graph.eqns[nodes[0]]):
+                        operands = store.get(step.initial), store.stacked(step.terms)
+                        store.apart[nodes[-1]] = arithmetic.accumulate(graph.ops[nodes[0]].name, *operands)
+                case Fill(nodes=nodes):
+                    with in_place_of(graph.eqns[nodes[0]]):
+                        args = [graph.args[node] for node in nodes]
+                        store.apart[nodes[-1]] = windows.fill(store, graph.ops[nodes[0]], args)
+                case _:
+                    results = self._single(step, store)
+                    if type(graph.ops[step]) is Read and graph.args[step][0] in updated:
+                        # Fused into the update, this read would make XLA copy the array on every iteration.
+                        results = lax.optimization_barrier(results)
+                    store.apart.update(zip(graph.results(step), results))
+
+    def _single(self, node: int, store: Store) -> list[Any]:
+        graph = store.graph
+        args, eqn = graph.args[node], graph.eqns[node]
+        if not (is_join(graph, node) and any(map(store.is_row, args))):
+            return self._apply(graph.ops[node], eqn, [store.get(arg) for arg in args])
+        with in_place_of(eqn):
+            runs = [list(run) for _, run in itertools.groupby(args, graph.types.__getitem__)]
+            parts = [_joined(eqn, store.stacked(run), 0) for run in runs]
+            return [lax.concatenate(parts, _join_axis(eqn))]
+
+    def _batch(self, nodes: list[int], store: Store) -> None:
+        graph = store.graph
+        op, eqn = graph.ops[nodes[len(nodes) // 2]], graph.eqns[nodes[len(nodes) // 2]]
+        args = [graph.args[node] for node in nodes]
+        if type(op) is Read:
+            with in_place_of(eqn):
+                rows = windows.read_all(store, op, args)
+            return store.put_rows(nodes, rows.array, rows.index)
+        if is_join(graph, nodes[0]) and len({graph.types[arg] for arg in args[0]}) == 1:
+            with in_place_of(eqn):
+                pieces = store.stacked(np.ravel(args))
+                joined = _joined(eqn, lax.reshape(pieces, (len(nodes), len(args[0]), *pieces.shape[1:])), 1)
+            return store.put_rows(nodes, joined)
+
+        columns = list(zip(*args))
+        varies = [column.count(column[0]) < len(column) for column in columns]
+        fixed = [None if vary else store.get(column[0]) for column, vary in zip(columns, varies)]
+        stacked = [store.stacked(column) for column, vary in zip(columns, varies) if vary]
+
+        def one(*rows: Any) -> list[Any]:
+            given = iter(rows)
+            return self._apply(
+                op, eqn, [next(given) if vary else value for value, vary in zip(fixed, varies)]
+            )
+
+        if stacked:
+            for offset, array in enumerate(jax.vmap(one)(*stacked)):
+                store.put_rows(np.add(nodes, offset), array)
+        else:
+            for offset, value in enumerate(one()):
+                store.put_rows(np.add(nodes, offset), lax.expand_dims(value, (0,)), np.zeros(len(nodes), int))
+
+    def _apply(self, op: Op, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if isinstance(op, Primitive):
+            if op.lifted:
+                eqn, operands = self._with_inner_values(op, eqn, operands)
+            return bind(self.roll_inside(eqn), operands)
+        with in_place_of(eqn):
+            match op:
+                case Windowed():
+                    return [windows.apply_window(op, operands)]
+                case Power() if isinstance(operands[1], np.ndarray):
+                    return [lax.integer_pow(operands[0], int(operands[1]))]
+                case Power():
+                    return [arithmetic.power(op.bits, *operands)]
+                case Select():
+                    return [select(*operands)]
+                case Guard():
+                    return [select(operands[0], lax.stop_gradient(operands[1]), operands[1])]
+        raise TypeError(op)
+
+    def _with_inner_values(
+        self, op: Primitive, eqn: JaxprEqn, operands: list[Any]
+    ) -> tuple[JaxprEqn, list[Any]]:
+        """An equation whose bodies take as inputs the values that vary, and its operands."""
+        own, extra = operands[: len(eqn.invars)], operands[len(eqn.invars) :]
+        _, inner = self.catalogue.describe(eqn, [self.catalogue.type_of(atom.aval) for atom in eqn.invars])
+        # A value that is constant here is the one that `eqn` already holds.
+        passed = {
+            inner[k].site: value for k, value in zip(op.lifted, extra) if not isinstance(value, np.ndarray)
+        }
+        if not passed:
+            return eqn, own
+        inputs = [Var(atom.aval) for atom in eqn.invars]
+        info = next(map(_jax.as_closed, bodies_of(eqn))).jaxpr.debug_info.with_unknown_names()
+        alone = ClosedJaxpr(Jaxpr((), inputs, (), [eqn.replace(invars=inputs)], eqn.effects, info), ())
+        lifted = lift(alone, list(passed), keep_rules=True).jaxpr
+        given = dict(zip(lifted.invars, [*passed.values(), *own]))
+        (wider,) = lifted.eqns
+        return wider, [given[var] for var in wider.invars]
+
+
+def select(choice: Any, *options: Any) -> Any:
+    if isinstance(choice, np.ndarray):
+        return options[int(choice)]
+    return lax.select_n(choice, *options)
+
+
+def _join_axis(eqn: JaxprEqn) -> int:
+    return eqn.params["axis" if eqn.primitive.name == "stack" else "dimension"]
+
+
+def _joined(eqn: JaxprEqn, pieces: Any, leading: int) -> Any:
+    """What the join `eqn` makes of the pieces along axis `leading`."""
+    axis = leading + _join_axis(eqn)
+    moved = jnp.moveaxis(pieces, leading, axis)
+    return moved if eqn.primitive.name == "stack" else lax.collapse(moved, axis, axis + 2)

@@ -1,0 +1,150 @@
+"""Where each value of a graph is while its plan is traced: on its own, or in a row of an array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from reroll.loops.dataflow import NOBODY, Graph
+
+_MOST_STATIC_PICKS = 4
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`array[index]`, not yet gathered."""
+
+    array: Any
+    index: np.ndarray
+
+    def take(self) -> Any:
+        """Gather the rows, by the cheapest operation that fits the index."""
+        array, index, count = self.array, self.index, len(self.index)
+        steps = np.diff(index)
+        step = int(steps[0]) if count > 1 else 1
+        if step and (steps == step).all():
+            low, high = sorted((int(index[0]), int(index[-1])))
+            if count < array.shape[0]:
+                array = lax.slice_in_dim(array, low, high + 1, abs(step))
+            return array if step > 0 else lax.rev(array, (0,))
+        # The indices of a nest: each row repeated, or all of them tiled.
+        for axis, differs in enumerate((index != index[0], index == index[0])):
+            width = int(differs[1:].argmax()) + 1 if differs[1:].any() else count
+            grid = index.reshape(-1, width) if count % width == 0 and 1 < width < count + 1 - axis else None
+            if grid is not None and (grid == (grid[:1] if axis else grid[:, :1])).all():
+                distinct = Rows(array, grid[0] if axis else grid[:, 0]).take()
+                spread = jnp.broadcast_to(
+                    jnp.expand_dims(distinct, 1 - axis), (*grid.shape, *array.shape[1:])
+                )
+                return lax.collapse(spread, 0, 2)
+        return gather_rows(array, index.astype(np.int32))
+
+
+def gather_rows(array: Any, index: Any) -> Any:
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
+    mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    return lax.gather(array, index[:, None], numbers, (1, *array.shape[1:]), mode=mode)
+
+
+def row_at(array: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def zeros(aval: Any) -> Any:
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        return jnp.zeros(aval.shape, aval.dtype)
+    return ad.zeros_like_aval(aval)
+
+
+class Store:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.apart: dict[int, Any] = dict(graph.constants)
+        self._arrays: list[Any] = []
+        self._array_of = np.full(len(graph.types), NOBODY)
+        self._row_of = np.zeros(len(graph.types), np.int64)
+        self._picks: dict[int, int] = {}
+        self._opaque: dict[int, Any] = {}
+        self._taken: dict[tuple[int, bytes], tuple[Any, Any]] = {}
+
+    def put_rows(
+        self, values: Sequence[int] | np.ndarray, array: Any, index: np.ndarray | None = None
+    ) -> None:
+        where = np.asarray(values)
+        self._array_of[where] = len(self._arrays)
+        self._row_of[where] = np.arange(len(values)) if index is None else index
+        self._arrays.append(array)
+
+    def is_row(self, value: int) -> bool:
+        return value not in self.apart and self._array_of[value] != NOBODY
+
+    def get(self, value: int) -> Any:
+        if value not in self.apart:
+            if value in self.graph.negative_zeros:
+                return lax.neg(zeros(self.graph.types[value].aval))
+            if self._array_of[value] == NOBODY:
+                raise KeyError(value)
+            self.apart[value] = self._pick(int(self._array_of[value]), int(self._row_of[value]))
+        return self.apart[value]
+
+    def _pick(self, number: int, row: int) -> Any:
+        self._picks[number] = self._picks.get(number, 0) + 1
+        if self._picks[number] <= _MOST_STATIC_PICKS:
+            return lax.index_in_dim(self._arrays[number], row, keepdims=False)
+        # XLA compiles a kernel for each constant index, with the array's producer fused into every one.
+        # Behind barriers all these picks are the same kernel.
+        if number not in self._opaque:
+            self._opaque[number] = lax.optimization_barrier(self._arrays[number])
+        return row_at(self._opaque[number], lax.optimization_barrier(np.int32(row)))
+
+    def pieces(self, values: np.ndarray) -> list[tuple[np.ndarray, Rows]]:
+        """The arrays that hold `values`, each with a mask of those that it holds."""
+        if (loose := self._array_of[values] == NOBODY).any():
+            distinct = list(dict.fromkeys(values[loose].tolist()))
+            known = [value for value in distinct if value in self.graph.constants]
+            if known:
+                self.put_rows(known, self.graph.table(known))
+            if len(known) < len(distinct):
+                traced = [value for value in distinct if value not in self.graph.constants]
+                self.put_rows(traced, jnp.stack([self.get(value) for value in traced]))
+        numbers = self._array_of[values]
+        masks = ((number, numbers == number) for number in dict.fromkeys(numbers.tolist()))
+        return [(mask, Rows(self._arrays[number], self._row_of[values[mask]])) for number, mask in masks]
+
+    def locate(self, values: Sequence[int] | np.ndarray) -> Rows:
+        """`values` as rows of one array, joining pieces if there are several."""
+        if (table := self._table(values)) is not None:
+            return Rows(table, np.arange(len(table)))
+        pieces = self.pieces(np.asarray(values))
+        if len(pieces) == 1:
+            return pieces[0][1]
+        parts, index, offset = [], np.zeros(len(values), np.int64), 0
+        for mask, rows in pieces:
+            distinct = np.array(list(dict.fromkeys(rows.index.tolist())))
+            order = np.argsort(distinct)
+            index[mask] = offset + order[np.searchsorted(distinct[order], rows.index)]
+            parts.append(self._take(Rows(rows.array, distinct)))
+            offset += len(distinct)
+        return Rows(jnp.concatenate(parts), index)
+
+    def stacked(self, values: Sequence[int] | np.ndarray) -> Any:
+        return self._take(self.locate(values))
+
+    def _table(self, values: Sequence[int] | np.ndarray) -> np.ndarray | None:
+        small = self.graph.types[values[0]].nbytes <= 64  # a big constant is better stored once
+        return (
+            self.graph.table(np.asarray(values).tolist())
+            if small and values[0] in self.graph.constants
+            else None
+        )
+
+    def _take(self, rows: Rows) -> Any:
+        key = id(rows.array), rows.index.tobytes()
+        if key not in self._taken:
+            self._taken[key] = rows.take(), rows.array
+        return self._taken[key][0]

@@ -1,0 +1,1 @@
+"""Finding the repeats in a dataflow graph."""

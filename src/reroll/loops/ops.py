@@ -1,0 +1,107 @@
+"""The kinds of value and of computation in a dataflow graph. Both are interned: equal means identical."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+
+
+@dataclass(eq=False, slots=True)
+class Type:
+    """An abstract value less its weak type, which changes no result once the program is traced."""
+
+    aval: Any
+    shape: tuple[int, ...] = ()
+    nbytes: int = 0
+    stackable: bool = False  # references, tokens and symbolic shapes cannot be rows of an array
+
+    @staticmethod
+    def of(aval: Any) -> "Type":
+        if type(aval) is not jax.core.ShapedArray or not all(isinstance(size, int) for size in aval.shape):
+            return Type(aval)
+        nbytes = math.prod(aval.shape) * aval.dtype.itemsize
+        return Type(aval, aval.shape, nbytes, aval.dtype != jax.dtypes.float0)
+
+    def holds(self, kind: Any) -> bool:
+        return self.stackable and jax.dtypes.issubdtype(self.aval.dtype, kind)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What running an operation once takes, on any backend."""
+
+    equations: int = 1
+    kernels: float = 0  # launches that XLA cannot fuse away
+    work: float = 0  # in units of one addition of one element
+    largest: int = 0  # bytes of its biggest result or intermediate
+
+    @staticmethod
+    def total(loads: Sequence["Load"], times: int = 1) -> "Load":
+        return Load(
+            sum(load.equations for load in loads),
+            times * sum(load.kernels for load in loads),
+            times * sum(load.work for load in loads),
+            max((load.largest for load in loads), default=0),
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    results: tuple[Type, ...]
+    load: Load
+    pure: bool = True
+    effectful: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Primitive(Op):
+    """One of JAX's equations. Operands past its own are the values that vary inside its bodies."""
+
+    lifted: tuple[int, ...] = ()  # which of the bodies' values, in the order that `Skeleton` lists them
+
+
+@dataclass(eq=False, slots=True)
+class Windowed(Op):
+    """Works on a block of an array. Its last operands are the block's starts, one for each of `axes`."""
+
+    sizes: tuple[int, ...] = ()
+    axes: tuple[int, ...] = ()  # those along which the block is smaller than the array
+
+
+@dataclass(eq=False, slots=True)
+class Read(Windowed):
+    """`array[block]`, less the axes in `dropped`."""
+
+    dropped: tuple[int, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Write(Windowed):
+    """`array.at[block].set(update)` or `.add(update)`. "pad" adds too, and was traced as a padded sum."""
+
+    mode: Literal["set", "add", "pad"] = "set"
+
+
+@dataclass(eq=False, slots=True)
+class Pad(Windowed):
+    """Zeros, with `update` in one block."""
+
+
+@dataclass(eq=False, slots=True)
+class Power(Op):
+    """`x ** n`, for an operand `n` from 0 to `2**bits - 1`."""
+
+    bits: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Select(Op):
+    """`operands[1 + operands[0]]`."""
+
+
+@dataclass(eq=False, slots=True)
+class Guard(Op):
+    """`operands[1]`, through which derivatives pass only where `operands[0]` is 1."""

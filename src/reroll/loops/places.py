@@ -1,0 +1,76 @@
+"""Which Python loop a call site is in, read from the bytecode, so that no source file is needed."""
+
+import dis
+import functools
+from dataclasses import dataclass
+from types import CodeType
+
+from reroll.graph.source import UNKNOWN, Frame, Place, is_library_file, is_program_file, line_at
+from reroll.loops.dataflow import Site
+
+
+@dataclass(frozen=True)
+class LoopPlace:
+    place: Place  # the `for` line; for a library's loop, the user's line that led to it
+    inside: Place | None = None  # the library's own line
+    outer: Place | None = None  # the user's loop around it
+    is_loop: bool = True  # False for the likes of `sum(...)`, whose loop is not in Python
+
+
+def loop_of(site: Site) -> LoopPlace:
+    frames = [frame for frame in site.frames if is_program_file(frame[0].co_filename) or _maps_tree(frame[0])]
+    own = [frame for frame in frames if not is_library_file(frame[0].co_filename)] or frames
+    outer_loops = [Place(code.co_filename, line) for code, offset in own for line in _loops_at(code, offset)]
+    for depth, (code, offset) in enumerate(frames):
+        if lines := _loops_at(code, offset):
+            place = Place(code.co_filename, lines[0])
+            if (code, offset) in own and not _maps_tree(code):
+                return LoopPlace(place, outer=next(iter(outer_loops[1:]), None))
+            callers = [frame for frame in frames[depth:] if frame in own and not _maps_tree(frame[0])]
+            return (
+                LoopPlace(_place(callers[0]), None if _maps_tree(code) else place)
+                if callers
+                else LoopPlace(place)
+            )
+    return LoopPlace(_place(own[0]) if own else UNKNOWN, is_loop=False)
+
+
+def assigned_name(site: Site) -> str | None:
+    """The variable that the user's innermost line stores the result in, if it does so at once."""
+    for code, offset in site.frames:
+        if is_program_file(code.co_filename):
+            following = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
+            if following and following.opname.startswith(("STORE_FAST", "STORE_DEREF", "STORE_NAME")):
+                return following.argval if isinstance(following.argval, str) else following.argval[0]
+            return None
+    return None
+
+
+def _place(frame: Frame) -> Place:
+    return Place(frame[0].co_filename, line_at(*frame))
+
+
+def _maps_tree(code: CodeType) -> bool:
+    return code.co_filename.endswith("tree_util.py") and not is_program_file(code.co_filename)
+
+
+def _loops_at(code: CodeType, offset: int) -> list[int]:
+    """The header lines of the loops around an instruction, innermost first."""
+    return [line for start, end, line in _loops_in(code) if start <= offset < end]
+
+
+@functools.lru_cache(maxsize=4096)
+def _loops_in(code: CodeType) -> list[tuple[int, int, int]]:
+    steps = list(dis.get_instructions(code))
+    loops = {
+        step.offset: (step.argval, line_at(code, step.offset)) for step in steps if step.opname == "FOR_ITER"
+    }
+    headers = {line for _, line in loops.values()}
+    for step in steps:
+        if step.opname == "PUSH_EXC_INFO":
+            break  # handlers jump backwards too
+        if "BACKWARD" in step.opname and step.argval not in loops:
+            line = min(line_at(code, step.offset), line_at(code, step.argval))
+            if line not in headers:
+                loops[step.argval] = step.offset + 1, line
+    return sorted(((start, end, line) for start, (end, line) in loops.items()), reverse=True)

@@ -1,0 +1,194 @@
+"""Reading a jaxpr, so that what varies between iterations is an operand and not a parameter."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from reroll import _jax
+from reroll.loops.dataflow import NOBODY, Family, Graph
+from reroll.loops.ops import Load, Op, Power
+from reroll.loops.read import windows
+from reroll.loops.read.catalogue import Catalogue, Inner, as_constant
+from reroll.loops.read.sites import Families
+
+_JOIN_CHUNK = 16  # `jnp.array` joins a long list in a tree of this width
+_WIDE_BOUNDARY = 32
+_MOST_INLINED = 300_000  # equations
+
+
+@dataclass
+class Scope:
+    """One jaxpr being read: the program, or a call that is inlined into it."""
+
+    families: Families
+    eqns: Sequence[JaxprEqn]
+    callees: dict[Any, "Scope"] = field(default_factory=dict)
+
+
+class Reader:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self.graph = Graph()
+        self.inner: dict[int, tuple[Inner, ...]] = {}  # by node
+        self.unstacked: set[int] = set()  # reads that are placed, and get a family, by their first use
+        self.made: dict[Any, Any] = {}  # operations that are not JAX's own, by what defines them
+        self.families = Families()
+        self._absorbed = 0
+        self._inlined = 0
+
+    def read(self, closed: ClosedJaxpr) -> list[Any]:
+        """Fill the graph. Returns the constants that became its leading inputs."""
+        graph, type_of, opaque = self.graph, self.catalogue.type_of, list[Any]()
+        self._opaque, self._opaque_values = opaque, dict[int, int]()
+        arguments = [graph.add_value(type_of(var.aval)) for var in closed.jaxpr.invars]
+        graph.outputs = self._read(closed, arguments, Scope(self.families, closed.jaxpr.eqns))
+        graph.inputs += arguments
+        return opaque
+
+    def _read(self, closed: ClosedJaxpr, arguments: Sequence[int], scope: Scope) -> list[int]:
+        env = dict(zip(closed.jaxpr.invars, arguments))
+        for var, const in zip(closed.jaxpr.constvars, closed.consts):
+            env[var] = self._constant(var.aval, const)
+        literal, outer, self.families = self._literal, self.families, scope.families
+        for eqn in scope.eqns:
+            args = tuple([literal(atom) if type(atom) is Literal else env[atom] for atom in eqn.invars])
+            special = _SPECIAL.get(eqn.primitive.name)
+            results = special(self, eqn, args) if special else None
+            if results is None and eqn.primitive.name == "jit":
+                results = self._inline(eqn, args, scope)
+            if results is None:
+                results = self.add_plain(eqn, args)
+            if type(results) is not int:
+                env.update(zip(eqn.outvars, results))
+            elif len(eqn.outvars) == 1:
+                env[eqn.outvars[0]] = results
+            else:
+                env.update(zip(eqn.outvars, self.graph.results(results)))
+        self.families = outer
+        return [literal(atom) if type(atom) is Literal else env[atom] for atom in closed.jaxpr.outvars]
+
+    def _literal(self, atom: Literal) -> int:
+        kind = self.catalogue.type_of(atom.aval)
+        if kind.shape or not kind.stackable:
+            return self._constant(atom.aval, atom.val)
+        return self.graph.constant(kind, np.asarray(atom.val, kind.aval.dtype))
+
+    def _constant(self, aval: Any, value: Any) -> int:
+        kind = self.catalogue.type_of(aval)
+        if (array := as_constant(value, kind)) is not None:
+            return self.graph.constant(kind, array)
+        if id(value) not in self._opaque_values:
+            self._opaque.append(value)
+            self._opaque_values[id(value)] = self.graph.add_input(kind)
+        return self._opaque_values[id(value)]
+
+    def add_plain(self, eqn: JaxprEqn, args: tuple[int, ...]) -> int:
+        types = self.graph.types
+        op, inner = self.catalogue.describe(eqn, [types[arg] for arg in args])
+        node = self.add(op, args, eqn)
+        if inner:
+            self.inner[node] = inner
+        return node
+
+    def add(self, op: Op, args: tuple[int, ...], eqn: JaxprEqn) -> int:
+        family = self.families.of(eqn, op)
+        if self._absorbed:
+            family.absorbed += self._absorbed
+            self._absorbed = 0
+        return self.graph.add_node(op, args, eqn, family)
+
+    def absorb(self, value: int) -> int:
+        """Count an equation that needs no node of its own."""
+        self._absorbed += 1
+        return value
+
+    def _inline(self, eqn: JaxprEqn, args: tuple[int, ...], scope: Scope) -> list[int] | None:
+        """Read through a call whose many operands and results hide the loop that makes or uses them."""
+        if len(args) + len(eqn.outvars) < _WIDE_BOUNDARY or not _jax.is_plain_call(eqn):
+            return None
+        body = eqn.params["jaxpr"]
+        if self._inlined + len(body.eqns) > _MOST_INLINED:
+            return None
+        self._inlined += len(body.eqns)
+        family: Family = self.families.of(eqn, _CALL)
+        if family not in scope.callees:
+            scope.callees[family] = Scope(Families(family.site), ())
+        shared = scope.callees[family]
+        if (family, id(body)) not in scope.callees:
+            eqns = [_jax.named_within(inner, eqn) for inner in body.eqns]
+            scope.callees[family, id(body)] = Scope(shared.families, eqns, shared.callees)
+        return self._read(body, args, scope.callees[family, id(body)])
+
+
+_CALL = Op("jit", (), Load())
+
+
+def _convert(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    if reader.graph.types[args[0]] is reader.catalogue.type_of(eqn.outvars[0].aval):
+        return reader.absorb(args[0]) if eqn.params["sharding"] is None else None
+    return _fold_index(lambda eqn, array: array, reader, eqn, args)
+
+
+def _fold_index(
+    compute: Callable[..., Any], reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]
+) -> int | None:
+    """Work out the small constant index vectors that `.at[i, j]` assembles."""
+    graph = reader.graph
+    if args[0] not in graph.constants or graph.constants[args[0]].dtype.kind != "i":
+        return None
+    kind = reader.catalogue.type_of(eqn.outvars[0].aval)
+    if not kind.stackable or kind.aval.dtype.kind != "i" or len(kind.shape) > 1 or math.prod(kind.shape) > 8:
+        return None
+    if not all(arg in graph.constants for arg in args) or not kind.aval.sharding.mesh.empty:
+        return None
+    array = compute(eqn, *[graph.constants[arg] for arg in args])
+    return reader.absorb(graph.constant(kind, array.astype(kind.aval.dtype)))
+
+
+def _concatenate(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    graph = reader.graph
+    first = graph.producers[args[0]]
+    if first == NOBODY:
+        return _fold_index(lambda eqn, *arrays: np.concatenate(arrays), reader, eqn, args)
+
+    def is_chunk(node: int) -> bool:
+        if node == NOBODY or graph.ops[node].name != "concatenate":
+            return False
+        chunk = graph.eqns[node]
+        return chunk.params == eqn.params and graph.families[node].site is reader.families.site_of(eqn)
+
+    if len(args) > _JOIN_CHUNK or len(graph.args[first]) < _JOIN_CHUNK or not is_chunk(first):
+        return None
+    pieces = [graph.args[arg] if is_chunk(graph.producers[arg]) else (arg,) for arg in args]
+    return reader.add_plain(eqn, tuple([value for piece in pieces for value in piece]))
+
+
+def _integer_pow(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    kind, exponent = reader.graph.types[args[0]], eqn.params["y"]
+    if not 0 <= exponent < 1 << 16 or not kind.holds(jax.numpy.number):
+        return None
+    if (Power, kind) not in reader.made:
+        load = Load(1, 0, 2 * math.prod(kind.shape), kind.nbytes)
+        reader.made[Power, kind] = Power("integer_pow", (kind,), load)
+    op = reader.made[Power, kind]
+    op.bits = max(op.bits, int(exponent).bit_length())
+    return reader.add(op, (args[0], reader.graph.index(exponent)), eqn)
+
+
+def _broadcast(eqn: JaxprEqn, array: np.ndarray) -> np.ndarray:
+    return np.full(eqn.params["shape"], array)
+
+
+_SPECIAL: dict[str, Callable[[Reader, JaxprEqn, tuple[int, ...]], Any]] = {
+    "convert_element_type": _convert,
+    "broadcast_in_dim": functools.partial(_fold_index, _broadcast),
+    "concatenate": _concatenate,
+    "integer_pow": _integer_pow,
+    **windows.READERS,
+}

@@ -1,0 +1,178 @@
+"""The stages of the loop pass, applied to a jaxpr and to the bodies nested in it."""
+
+import collections
+import contextlib
+import gc
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from reroll import _jax
+from reroll.errors import CheckError, RewriteWarning
+from reroll.graph.bodies import REWRITABLE, map_bodies
+from reroll.graph.source import UNKNOWN, place_of
+from reroll.loops.check import check_plan
+from reroll.loops.choose import Setting
+from reroll.loops.costs import current_costs
+from reroll.loops.dataflow import Graph, Site
+from reroll.loops.decision import LoopDecision
+from reroll.loops.emit.steps import Emitter
+from reroll.loops.emit.store import Store
+from reroll.loops.find.groups import FEWEST_REPEATS
+from reroll.loops.plan import Step
+from reroll.loops.planner import Planner
+from reroll.loops.read.catalogue import Catalogue
+from reroll.loops.read.normalise import normalised
+from reroll.loops.report import decisions
+from reroll.options import Options
+
+_WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
+
+
+def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[LoopDecision]]:
+    """`jaxpr` with its loops rolled, or the same object if none is, and what became of each loop."""
+    return _Roller(options, emits=True).run(jaxpr)
+
+
+def survey_loops(jaxpr: ClosedJaxpr) -> list[LoopDecision]:
+    """What `roll_loops` would decide by default, at less cost."""
+    return _Roller(Options(), emits=False).run(jaxpr)[1]
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building a big graph makes no garbage, yet has Python search all of it for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@dataclass
+class _Roller:
+    options: Options
+    emits: bool
+    catalogue: Catalogue = field(default_factory=Catalogue)
+    decisions: list[LoopDecision] = field(default_factory=list)
+    done: dict[int, tuple[ClosedJaxpr | None, Any]] = field(default_factory=dict)  # None: unchanged
+
+    def run(self, jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[LoopDecision]]:
+        with collector_paused():
+            rolled = self._guarded(jaxpr, 1, nested=False)
+        return rolled, list(dict.fromkeys(self.decisions))
+
+    def _guarded(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
+        made = len(self.decisions)
+        try:
+            return self._roll(jaxpr, runs, nested)
+        except RewriteWarning:  # a filter made it an error
+            raise
+        except Exception as error:
+            self.decisions[made:] = [self._failure(jaxpr, self.decisions[made:], error)]
+            return jaxpr
+
+    def _roll(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
+        if _may_repeat(jaxpr):
+            graph, constants = normalised(jaxpr, self.catalogue)
+            notes: dict[Site, str] = {}
+            setting = Setting(current_costs(), self.options.optimize, runs)
+            steps = Planner(graph, setting, self.options.reorder_sums, notes).plan()
+            found = decisions(graph, steps, notes)
+            if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
+                self.decisions += found
+                if self.emits:
+                    check_plan(graph, steps, self.options.reorder_sums)
+                    return self._emit(jaxpr, graph, constants, steps, runs, nested)
+                for node in {id(graph.ops[node]): node for node in graph.nodes}.values():
+                    self._inside(graph.eqns[node], runs)
+                return jaxpr
+            self.decisions += found
+        eqns = [self._inside(eqn, runs) for eqn in jaxpr.eqns]
+        if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
+            return jaxpr
+        return _jax.with_equations(jaxpr, eqns)
+
+    def _inside(self, eqn: JaxprEqn, runs: int) -> JaxprEqn:
+        name = eqn.primitive.name
+        if name not in REWRITABLE:
+            return eqn
+        runs *= max(eqn.params["length"], 1) if name == "scan" else _WHILE_TRIPS if name == "while" else 1
+
+        def roll(body: ClosedJaxpr) -> ClosedJaxpr:
+            if id(body.eqns) not in self.done:
+                with _jax.context_of_bodies(eqn):
+                    rolled = self._guarded(body, runs, nested=True)
+                self.done[id(body.eqns)] = None if rolled is body else rolled, body
+            rolled_before, original = self.done[id(body.eqns)]
+            same_constants = all(new is old for new, old in zip(body.consts, original.consts))
+            same_inputs = len(body.consts) == len(original.consts) and same_constants
+            return rolled_before if rolled_before and same_inputs else body
+
+        return map_bodies(eqn, roll)
+
+    def _emit(
+        self,
+        jaxpr: ClosedJaxpr,
+        graph: Graph,
+        constants: list[Any],
+        steps: list[Step],
+        runs: int,
+        nested: bool,
+    ) -> ClosedJaxpr:
+        emitter = Emitter(self.catalogue, lambda eqn: self._inside(eqn, runs))
+
+        def rolled(*args: Any) -> list[Any]:
+            store = Store(graph)
+            store.apart.update(zip(graph.inputs, [*constants, *args]))
+            emitter.run(steps, store)
+            return [
+                _jax.as_weak_as(store.get(value), aval) for value, aval in zip(graph.outputs, jaxpr.out_avals)
+            ]
+
+        # The traced program may have turned x64 on for only a part of itself.
+        wide = any(kind and kind.stackable and _jax.needs_x64(kind.aval.dtype) for kind in set(graph.types))
+        with jax.enable_x64(True) if wide else contextlib.nullcontext():
+            result = _jax.retrace(rolled, jaxpr, enclose_constants=nested)
+        if list(map(self.catalogue.type_of, result.out_avals)) != [
+            graph.types[value] for value in graph.outputs
+        ]:
+            raise CheckError("the results have other types")
+        return result
+
+    def _failure(self, jaxpr: ClosedJaxpr, found: list[LoopDecision], error: Exception) -> LoopDecision:
+        largest = max(found, key=lambda decision: decision.equations_before, default=None)
+        place = (
+            largest.place
+            if largest
+            else place_of(jaxpr.eqns[len(jaxpr.eqns) // 2])
+            if jaxpr.eqns
+            else UNKNOWN
+        )
+        cause = "its rewrite failed the check" if isinstance(error, CheckError) else "of an error in reroll"
+        reason = f"kept as traced, because {cause} ({type(error).__name__}: {error})"
+        message = f"{place}: {reason}. The results are not affected. Please report this."
+        warnings.warn_explicit(message, RewriteWarning, place.file, place.line, registry=_WARNED)
+        size = len(jaxpr.eqns)
+        return LoopDecision(place, largest.trips if largest else 0, "unrolled", reason, size, size)
+
+
+_WARNED: dict[Any, Any] = {}
+
+
+def _may_repeat(jaxpr: ClosedJaxpr) -> bool:
+    if len(jaxpr.eqns) < FEWEST_REPEATS or jaxpr.jaxpr.is_high:
+        return False
+    # The levels of a recursion differ in their whole call stacks, so only operations are counted.
+    return max(collections.Counter([eqn.primitive for eqn in jaxpr.eqns]).values()) >= FEWEST_REPEATS
+
+
+def _much_smaller(graph: Graph, jaxpr: ClosedJaxpr) -> bool:
+    """Whether normalising alone was worth it, as when every iteration computes the same."""
+    return len(jaxpr.eqns) > 100 and 4 * len(graph.nodes) < len(jaxpr.eqns)

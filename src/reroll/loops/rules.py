@@ -1,0 +1,48 @@
+"""What the loop pass knows about each primitive. One that is not listed is opaque."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rule:
+    # Free of effects, sure to end, and the same under `vmap` as in a loop. Only such an operation is
+    # ever batched, shared between iterations, or run on an iteration that did not ask for it.
+    pure: bool = False
+    fusible: bool = False  # XLA computes it inside its consumer's kernel
+    work: float = 1.0  # per element, in units of one addition
+
+
+OPAQUE = Rule()
+
+_MOVES = """broadcast_in_dim reshape squeeze transpose rev copy stop_gradient name slice dynamic_slice
+    concatenate stack split unstack pad iota tile real imag complex conj bitcast_convert_type"""
+_ARITHMETIC = """add add_any sub mul neg abs sign max min clamp select_n square integer_pow floor ceil round
+    and or xor not shift_left shift_right_logical shift_right_arithmetic population_count clz eq ne lt le
+    gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square"""
+_FUNCTIONS = """div rem sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan
+    atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e gather"""
+_KERNELS = """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin
+    cumsum cumprod cummax cummin cumlogsumexp reduce_window_sum reduce_window_max reduce_window_min
+    dot_general dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"""
+_ALGORITHMS = """fft sort top_k cholesky triangular_solve lu lu_pivots_to_permutation igamma igammac
+    polygamma zeta"""
+# Pure only with threefry keys: `Op` checks the key's type.
+_RANDOM = "random_seed random_split random_fold_in random_bits threefry2x32"
+_KEY_MOVES = "random_wrap random_unwrap random_clone"
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(f"{_MOVES} {_KEY_MOVES}".split(), Rule(pure=True, fusible=True, work=0.2)),
+    **dict.fromkeys(_ARITHMETIC.split(), Rule(pure=True, fusible=True)),
+    **dict.fromkeys(_FUNCTIONS.split(), Rule(pure=True, fusible=True, work=10)),
+    **dict.fromkeys(_KERNELS.split(), Rule(pure=True, work=2)),
+    **dict.fromkeys(_ALGORITHMS.split(), Rule(pure=True, work=40)),
+    **dict.fromkeys(_RANDOM.split(), Rule(pure=True, work=60)),
+}
+
+# Pure if their bodies are. `cond` and `while` are not here: under `vmap` they run every branch.
+AS_PURE_AS_BODY = frozenset({"jit", "closed_call", "remat2", "scan", "custom_jvp_call", "custom_vjp_call"})
+
+# Accumulations that may become reductions: always for exact types, and these also for floats.
+REDUCIBLE = frozenset({"add", "add_any", "sub", "mul", "max", "min", "and", "or", "xor"})
+EXACT_FOR_FLOATS = frozenset({"max", "min"})
+SUMS = frozenset({"add", "add_any", "sub"})
