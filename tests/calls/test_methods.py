@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import NamedSharding
@@ -104,6 +105,17 @@ def test_references_back_to_self_see_its_current_arrays():
     np.testing.assert_array_equal(model(), 4 * (X + 1))
     np.testing.assert_array_equal(Model(-X)(), -4 * X)
     assert len(traces) == 1
+
+
+def test_an_optimizer_built_anew_compiles_only_if_it_differs():
+    traces = []
+
+    def update(self):
+        traces.append(1)
+        return self.optimizer.update(X, self.optimizer.init(X))[0][1]
+
+    updates = [Holder(optimizer=optax.sgd(rate)).run(update) for rate in (1.0, 1.0, 2.0)]
+    assert (updates, len(traces)) == ([-1, -1, -2], 2)
 
 
 def test_parts_without_arrays_keep_their_identity():

@@ -23,7 +23,8 @@ class Packed:
     def __repr__(self) -> str:
         treedef, groups = self.layout.treedef, self.layout.groups
         numbered = jax.tree.leaves_with_path(treedef.unflatten(range(treedef.num_leaves)))
-        lines = [f"Packed({treedef.num_leaves} leaves in {len(groups)} buffers"]
+        plural = "" if len(groups) == 1 else "s"
+        lines = [f"Packed({treedef.num_leaves} leaves in {len(groups)} buffer{plural}"]
         for group, buffer in zip(groups[:_BUFFERS_IN_A_REPR], self.buffers):
             ends = dict.fromkeys((group.positions[0], group.positions[-1]))
             paths = " to ".join(jax.tree_util.keystr(numbered[position][0]) for position in ends)

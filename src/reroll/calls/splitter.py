@@ -25,6 +25,7 @@ class Splitter:
         self.arrays: list[Any] = []
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each object, so that its id is not reused
         self._references = 0
+        self._open_functions: list[FunctionType] = []  # a function may close over itself
 
     def split(self, value: Any) -> Skeleton:
         kind: type = type(value)
@@ -66,23 +67,27 @@ class Splitter:
         return Made(_make_partial, self._all((type(value), value.func, value.args, value.keywords)))
 
     def _function(self, fn: FunctionType) -> Skeleton:
-        """A lambda made in `__init__` is new for each instance, and may close over the instance."""
-        if "<locals>" not in fn.__code__.co_qualname or fn.__dict__ or fn.__kwdefaults__:
+        """A closure made in `__init__` is new for each instance, and may close over the instance."""
+        is_local = "<locals>" in fn.__code__.co_qualname
+        if not is_local or fn.__dict__ or fn.__kwdefaults__ or fn in self._open_functions:
             return atom(fn)
         try:
             captured = [cell.cell_contents for cell in fn.__closure__ or ()] + list(fn.__defaults__ or ())
         except ValueError:  # a variable that is not assigned yet
             return atom(fn)
+        self._open_functions.append(fn)
         children = tuple(map(self._captured, captured))
+        self._open_functions.pop()
         made = Made(_Closure(fn.__code__, id(fn.__globals__), fn.__globals__), children)
-        return made if any(type(child) is Seen for child in children) else Kept(made, fn)
+        return made if _leads_back(children) else Kept(made, fn)
 
     def _captured(self, value: Any) -> Skeleton:
-        return (
-            self.split(value)
-            if type(value) in _SCALARS or id(value) in self._seen
-            else Kept(id(value), value)
-        )
+        """What a closure holds stays the closure's own, as under `jax.jit`, so no array is taken from it."""
+        if type(value) in (*_SCALARS, FunctionType) or id(value) in self._seen:
+            return self.split(value)
+        if isinstance(value, tuple) and not _leads_back(items := tuple(map(self._captured, value))):
+            return Kept((type(value), items), value)
+        return Kept(id(value), value)
 
     def _instance(self, value: Any) -> Skeleton:
         if id(value) in self._seen:
@@ -144,6 +149,11 @@ _EXACT_RULES: dict[type, Callable[[Splitter, Any], Skeleton]] = {
     FunctionType: Splitter._function,
     MethodType: Splitter._method,
 }
+
+
+def _leads_back(captured: tuple[Skeleton, ...]) -> bool:
+    """Whether captured values include an object that `join` copies."""
+    return any(isinstance(node, Seen | Made) for node in captured)
 
 
 def _attributes(value: Any) -> dict[str, Any]:
