@@ -54,10 +54,9 @@ def as_closed(jaxpr: Any) -> ClosedJaxpr:
     return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
 
 
-def describe_as(flat: Callable[..., Any], fn: Callable[..., Any], arg_names: Sequence[str]) -> None:
-    """Have errors from tracing `flat` name `fn` and its arguments instead."""
-    info = api_util.debug_info("jit", fn, (), {})._replace(arg_names=tuple(arg_names))
-    api_util.save_wrapped_fun_debug_info(flat, info)
+def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo:
+    """For `trace_flat`, so that its errors name `fn` and these arguments."""
+    return core.DebugInfo("jit", api_util.fun_sourceinfo(fn), tuple(arg_names), None)
 
 
 def is_staging() -> bool:
@@ -97,9 +96,9 @@ is_eager = core.trace_state_clean
 is_under_jit = core.unsafe_am_i_under_a_jit
 
 
-def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str) -> ClosedJaxpr:
+def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str | core.DebugInfo) -> ClosedJaxpr:
     """`jax.make_jaxpr` for flat arguments and results, without the half millisecond that it spends on jit."""
-    info = core.DebugInfo(name, name, None, None)
+    info = core.DebugInfo(name, name, None, None) if isinstance(name, str) else name
     jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
         linear_util.wrap_init(flat, debug_info=info), types
     )

@@ -81,7 +81,8 @@ class Boundary:
             is_self = has_self and key == 0
             if self._static and self.is_static(key, len(args)):
                 values[key] = _split_static(value, is_self)
-                demoted += [key] * (values[key] is not value)
+                if values[key] is not value:
+                    demoted.append(key)
             else:
                 values[key] = split_self(value) if is_self else split_rejected(value)
             changed |= values[key] is not value
@@ -147,11 +148,9 @@ class Boundary:
     def _describe(self) -> tuple[str, tuple[str, int]]:
         """The function's name, and the file and line that define it."""
         code = getattr(inspect.unwrap(self.fn), "__code__", None)
-        return (
-            (code.co_qualname, (code.co_filename, code.co_firstlineno))
-            if code
-            else (str(self.fn), ("<unknown>", 0))
-        )
+        if code is None:
+            return str(self.fn), ("<unknown>", 0)
+        return code.co_qualname, (code.co_filename, code.co_firstlineno)
 
     def _refuse_assignment(self, key: Key, path: str | None) -> None:
         if path is not None:

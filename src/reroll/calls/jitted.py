@@ -114,9 +114,8 @@ class Jitted:
             return self
         if not self._splits:
             return MethodType(self, instance)
-        if self._owner is None or not isinstance(
-            instance, self._owner
-        ):  # assigned to the class later, or to two
+        # It was put in a class after that was defined, or in a second class.
+        if self._owner is None or not isinstance(instance, self._owner):
             self._owner, self._direct = type(instance) if self._owner is None else object, None
         return Bound(self, instance)
 
@@ -136,17 +135,12 @@ class Jitted:
         if found is self:  # a decorated function, whose name no longer leads to the original
             return name
         variants = self._variants
-        return _restore, (
-            self.__wrapped__,
-            variants.options,
-            variants.boundary.jit_options,
-            variants.cache,
-            self._splits,
-        )
+        settings = variants.options, variants.boundary.jit_options, variants.cache
+        return _restore, (self.__wrapped__, settings, self._splits)
 
 
-def _restore(fn: Callable[..., Any], options: Any, jit_options: Any, cache: Any, splits: bool) -> Jitted:
-    return Jitted(fn, Variants(fn, options, jit_options, cache), splits)
+def _restore(fn: Callable[..., Any], settings: tuple[Any, ...], splits: bool) -> Jitted:
+    return Jitted(fn, Variants(fn, *settings), splits)
 
 
 class Bound(functools.partial[Any]):

@@ -99,8 +99,8 @@ def trace_call(
         results.append(rest)
         return outputs
 
-    _jax.describe_as(flat, fn, input_names)
-    return TracedCall(jax.make_jaxpr(flat)(*inputs), inputs, results.pop())
+    jaxpr = _jax.trace_flat(flat, list(map(jax.typeof, inputs)), _jax.describe(fn, input_names))
+    return TracedCall(jaxpr, inputs, results.pop())
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
