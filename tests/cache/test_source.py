@@ -53,6 +53,8 @@ EDITS = {
     "body": ["f = lambda x: x * VALUE"],
     "global": ["A = VALUE\nf = lambda x: x * A"],
     "array": ["A = {'w': jnp.full(4, VALUE)}\nf = lambda x: x * A['w']"],
+    "packed": ["A = reroll.pack([jnp.full(4, VALUE)] * 2)\nf = lambda x: x * reroll.unpack(A)[1]"],
+    "key": ["K = jax.random.key(int(VALUE))\nf = lambda x: x * jax.random.key_data(K)[1]"],
     "closure": ["f = (lambda a: lambda x: x * a)(VALUE)"],
     "default": ["def f(x, *, a=VALUE): return x * a"],
     "partial": ["f = functools.partial(jnp.multiply, VALUE)"],
@@ -158,6 +160,29 @@ def test_a_training_state_comes_back_with_its_own_functions(capsys):
     result = twice(step, capsys, state, X)
     assert result.tx is state.tx
     np.testing.assert_allclose(result.params["params"]["bias"], [-0.1, -0.1])
+
+
+def test_a_module_comes_back_with_an_equal_structure(capsys):
+    import equinox
+
+    model = equinox.nn.Linear(4, 2, key=jax.random.key(0))
+    grads = twice(jax.grad(lambda model: model(X).sum()), capsys, model)
+    assert jax.tree.structure(grads) == jax.tree.structure(model)
+
+
+def test_packed_arguments_and_methods_are_recalled(capsys):
+    class Model:
+        def __init__(self, rate):
+            self.rate, self.weights = rate, jnp.ones(4)
+
+        def apply(self, tree):
+            print("traced")
+            return [leaf * self.weights * self.rate for leaf in tree]
+
+    for rate, traces in [(2.0, 1), (2.0, 0), (3.0, 1)]:
+        result = reroll.jit(Model.apply, cache="source")(Model(rate), reroll.pack([X, X]))
+        np.testing.assert_array_equal(reroll.unpack(result), [X * rate] * 2)
+        assert capsys.readouterr().out.count("traced") == traces
 
 
 def test_it_can_still_be_transformed():

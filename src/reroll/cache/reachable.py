@@ -45,8 +45,11 @@ class _Named(tuple[str, Any]):
 
 
 class Digest:
-    def __init__(self, roots: Iterable[Any], names: Iterable[str] = ()) -> None:
-        """Walk from `roots`. Of a module, only attributes named in `names` or in the code met are read."""
+    def __init__(self, roots: Iterable[Any], names: Iterable[str] = (), inputs: Iterable[Any] = ()) -> None:
+        """Walk from `roots`. Of a module, only attributes named in `names` or in the code met are read.
+
+        `inputs` are the tracers that may be met, and stand for any value of their type.
+        """
         self.objects: list[Any] = []  # all that were met, in an order that equal digests share
         self.codes: dict[types.CodeType, dict[str, Any]] = {}  # the user's code, with its globals
         self.modules: dict[types.ModuleType, set[str]] = {}  # with the attributes that were read
@@ -54,9 +57,13 @@ class Digest:
         self._numbers: dict[int, int] = {}
         self._hash = hashlib.sha256()
         pending = list(roots)
-        while pending:
-            self._walk(pending)
-            pending = list(self._unread_attributes())
+        for tracer in inputs:
+            self._number(tracer)
+            self._hash.update(repr((jax.typeof(tracer), jax.typeof(tracer).sharding)).encode())
+        with jax.ensure_compile_time_eval():  # reading an object's state may compute with its arrays
+            while pending:
+                self._walk(pending)
+                pending = list(self._unread_attributes())
         self.hex = self._hash.hexdigest()
 
     def _walk(self, roots: list[Any]) -> None:
@@ -75,6 +82,10 @@ class Digest:
                 ) from error
             self._hash.update(repr((label, len(children))).encode())
             stack += [(where, child) for child in reversed(children)]
+
+    def _number(self, value: Any) -> None:
+        self._numbers[id(value)] = len(self.objects)
+        self.objects.append(value)
 
     def _unread_attributes(self) -> Iterator[_Named]:
         for module, read in list(self.modules.items()):
@@ -98,8 +109,7 @@ class Digest:
             return kind.__name__, sorted(value, key=repr)
         if id(value) in self._numbers:
             return ("again", self._numbers[id(value)]), ()
-        self._numbers[id(value)] = len(self.objects)
-        self.objects.append(value)
+        self._number(value)
         if kind in weakref.ProxyTypes:
             return "proxy", [value.__reduce_ex__.__self__]
         if isinstance(value, types.ModuleType):
@@ -164,12 +174,10 @@ def _data_parts(value: Any) -> Parts:
     if kind in (dict, types.MappingProxyType):
         return "dict", value.items()
     if isinstance(value, jax.core.Tracer):
-        aval = jax.typeof(value)
-        return ("tracer", repr(aval), repr(aval.sharding)), ()
+        raise TypeError("it belongs to another trace")
     if isinstance(value, jax.Array):
         is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        with jax.ensure_compile_time_eval():
-            return repr(jax.typeof(value)), [np.asarray(jax.random.key_data(value) if is_key else value)]
+        return repr(jax.typeof(value)), [np.asarray(jax.random.key_data(value) if is_key else value)]
     if kind is np.ndarray and not value.dtype.hasobject:
         return (repr(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()), ()
     if isinstance(value, jax.Device):

@@ -1,6 +1,5 @@
 """`cache="source"`: a rewritten program stored under the code and data that it was traced from."""
 
-import io
 import pickle
 import sys
 import warnings
@@ -12,6 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from reroll import _jax
+from reroll.cache import references
 from reroll.cache.eager import with_weak_type
 from reroll.cache.modules import own_stamp
 from reroll.cache.reachable import Digest, UnkeyableError
@@ -36,7 +36,7 @@ def recall(
     """
     store, known = open_store(), None
     try:
-        known = Digest([list(inputs), *sources, _surroundings()]) if store else None
+        known = Digest([*sources, _surroundings()], inputs=inputs) if store else None
     except (UnkeyableError, OSError) as error:
         _explain(name, str(error))
     if store is None or known is None:
@@ -53,7 +53,9 @@ def recall(
     try:
         with witness.watching():  # a primitive's lowering rule may be the user's code too
             serialized = _export(jaxpr)
-        payload = pickle.dumps((witness.evidence(known), serialized, weak_types, _dumps(rest, known)))
+        payload = pickle.dumps(
+            (witness.evidence(known), serialized, weak_types, references.dumps(rest, known.objects))
+        )
         exported = jax.export.deserialize(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
         outputs = [*map(with_weak_type, exported.call(*inputs), weak_types)]
@@ -71,7 +73,7 @@ def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
     try:
         evidence, serialized, weak_types, rest = pickle.loads(payload)
         if evidence.still_holds():
-            return jax.export.deserialize(serialized), weak_types, _loads(rest, known)
+            return jax.export.deserialize(serialized), weak_types, references.loads(rest, known.objects)
     except Exception:  # a module or class that it names is gone or broken: tracing will tell if that matters
         pass
     return None
@@ -110,26 +112,6 @@ def _surroundings() -> str:
     ]
     versions = sys.version, np.__version__, jax.__version__, jax.lib.__version__, own_stamp()
     return repr((versions, relevant, _jax.trace_settings(), devices, jax.process_index()))
-
-
-def _dumps(value: Any, known: Digest) -> bytes:
-    """Pickle `value`, but refer to the objects in `known`: a result may hold an argument's functions."""
-    numbers = {id(item): number for number, item in enumerate(known.objects)}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
-            return numbers.get(id(item))
-
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
-
-
-def _loads(data: bytes, known: Digest) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, number: int) -> Any:
-            return known.objects[number]
-
-    return Unpickler(io.BytesIO(data)).load()
 
 
 def _explain(name: str, reason: str) -> None:

@@ -74,7 +74,7 @@ class Witness:
 
     def _note(self, code: CodeType, scope: dict[str, Any]) -> None:
         module = str(scope.get("__name__"))
-        is_generated = code.co_filename == "<string>" and module != "__main__"  # as by `namedtuple`
+        is_generated = code.co_filename.startswith("<") and module != "__main__"  # as by `dataclass`
         if is_foundation(scope) or is_generated:
             return
         if is_users(scope):

@@ -48,8 +48,11 @@ def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], k
         call = trace_call(fn, args, kwargs)
         return rewrite(call.jaxpr, options).jaxpr, call.result
 
-    inputs, _ = take([*args, *kwargs.values()], is_tracer)
-    outputs, result = recall(getattr(fn, "__name__", "jit"), [fn, options, args, kwargs], inputs, trace)
+    arguments = [*args, *kwargs.values()]
+    inputs, _ = take(arguments, is_tracer)
+    # JAX has rebuilt a traced argument from its leaves and structure. A static one came as it is.
+    described = [jax.tree.flatten(value) if take(value, is_tracer)[0] else [value] for value in arguments]
+    outputs, result = recall(fn.__name__, [fn, options, list(kwargs), described], inputs, trace)
     return result.fill(outputs)
 
 
