@@ -192,12 +192,11 @@ def intercept(
         if (answer := stand_in(params["name"], params["jaxpr"])) is None:
             return jax_call(*args, **params)
         params["jaxpr"], extra = answer
-        results, compiled, profiler, hidden = jax_call(
-            *extra, *args, **with_leading_inputs("jit", params, len(extra))
-        )
-        # The C++ path puts `hidden` before the arguments of every later call, so place them just once.
-        shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
-        with jax.transfer_guard("allow"):
+        params = with_leading_inputs("jit", params, len(extra))
+        with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_device("allow"):
+            results, compiled, profiler, hidden = jax_call(*extra, *args, **params)
+            # The C++ path puts `hidden` before the arguments of every later call, so place them just once.
+            shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
             extra = [jax.device_put(x, shardings.get(i)) for i, x in enumerate(extra, len(hidden))]
         buffers, _ = tree_util.dispatch_registry.flatten(extra)  # a PRNG key as its raw data
         return results, compiled, profiler, [*hidden, *buffers]
