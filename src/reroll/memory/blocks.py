@@ -10,7 +10,7 @@ from reroll.memory.inference import strides_of
 from reroll.memory.steps import Step
 
 # Costs are in bytes read or written. The constants were fitted on a CPU.
-CACHED_TILE = 4_000_000  # up to here tiles stay in the cache; beyond, traffic costs up to twice as much
+CACHED_TILE = 8_000_000  # up to here tiles stay in the cache; beyond, traffic costs up to twice as much
 _TRIP_COST = 100_000
 _SHORT_RUN = 32  # elements; a tile whose rows are this short takes twice as long
 
@@ -70,9 +70,14 @@ class _Load:
                     self.peaks[mask] = max(self.peaks.get(mask, 0), size)
                 if size >= biggest and any(cuts):
                     biggest, self.runs = size, _runs(var.aval.shape, cuts)
-            if step.eqn.primitive.name == "top_k":  # the first tile must have k candidates
-                for axis in step.reduced:
-                    self.least[axis] = min(sizes[axis], max(self.least[axis], step.eqn.params["k"]))
+            if step.eqn.primitive.name == "top_k":
+                self._make_room_for(step.eqn.params["k"], step.reduced)
+
+    def _make_room_for(self, candidates: int, axes: Sequence[int]) -> None:
+        """The first tile of a `top_k` must have k candidates."""
+        for axis in sorted(axes, key=lambda axis: -self.sizes[axis]):
+            self.least[axis] = min(self.sizes[axis], max(self.least[axis], candidates))
+            candidates = -(-candidates // self.least[axis])
 
     def share(self, mask: Mask, blocks: Sequence[int]) -> float:
         return math.prod(block / size for has, block, size in zip(mask, blocks, self.sizes) if has)

@@ -17,7 +17,7 @@ from reroll.graph.bind import bind
 from reroll.memory.blockwise import run_step
 from reroll.memory.cuts import Window
 from reroll.memory.flat import Flat, read, variables
-from reroll.memory.merges import MERGES, Merge, Parts
+from reroll.memory.merges import Collect, Merge, Parts, collector_of
 from reroll.memory.plan import Tiling
 from reroll.memory.steps import Step, Tile
 
@@ -70,23 +70,28 @@ def inputs_of(tiling: Tiling) -> list[Var]:
     return [var for step in tiling.steps for var, cuts in step.reads() if (var, cuts) not in written]
 
 
-def _merge_of(sink: Step) -> Merge:
-    return MERGES[sink.eqn.primitive.name] if sink.reduced else Merge()
-
-
 def _run_loop(tiling: Tiling, values: dict[Var, Any]) -> dict[Var, Any]:
     eqn = tiling.sinks[0].eqn
+    collectors = {sink: collector_of(sink) for sink in tiling.sinks}
     with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-        totals = [list(map(zeros_like_aval, _merge_of(sink).types(sink))) for sink in tiling.sinks]
+        totals = [list(map(_zeros, collector.types(sink))) for sink, collector in collectors.items()]
         for spans in itertools.product(*spans_of(tiling)):
-            trip = functools.partial(_run_trip, tiling, values, spans)
+            trip = functools.partial(_run_trip, tiling.steps, collectors, values, spans)
             totals = fori_loop(0, math.prod(span.repeats for span in spans), trip, totals)
-        results = (pair for sink, parts in zip(tiling.sinks, totals) for pair in zip(sink.eqn.outvars, parts))
-        return {var: _cast(value, var.aval) for var, value in results}
+        return {
+            var: _cast(value, var.aval)
+            for (sink, collector), parts in zip(collectors.items(), totals)
+            for var, value in zip(sink.eqn.outvars, collector.finish(sink, parts))
+        }
 
 
 def _run_trip(
-    tiling: Tiling, values: dict[Var, Any], spans: Sequence[Span], trip: Any, totals: list[Parts]
+    steps: list[Step],
+    collectors: dict[Step, Collect],
+    values: dict[Var, Any],
+    spans: Sequence[Span],
+    trip: Any,
+    totals: list[Parts],
 ) -> list[Parts]:
     starts: list[Any] = []
     for span in reversed(spans):
@@ -102,31 +107,34 @@ def _run_trip(
             tiles[atom, cuts] = window.take(values[atom], cuts)
         return tiles[atom, cuts]
 
-    updated = dict(zip(tiling.sinks, totals))
-    for step in tiling.steps:
-        operands = list(map(tile_of, step.eqn.invars, step.operands))
-        if step.reduced:
-            parts = _merged(step, operands, window, updated[step])
+    updated = dict(zip(collectors, totals))
+    for step in steps:
+        operands, collector = list(map(tile_of, step.eqn.invars, step.operands)), collectors.get(step)
+        if isinstance(collector, Merge):
+            parts = _merged(step, collector, operands, window, updated[step])
         else:
             parts = run_step(step, operands, window)
             tiles.update(zip(step.writes(), parts))
-        if step in updated:
-            cuts = step.results + step.results[-1:]
-            updated[step] = list(map(window.put, updated[step], parts, cuts))
+        if collector:
+            updated[step] = list(map(window.put, updated[step], parts, collector.cuts(step)))
     return list(updated.values())
 
 
-def _merged(sink: Step, operands: list[Any], window: Window, totals: Parts) -> Parts:
-    """The tile of `totals`, with this block merged in. The first block replaces it, so no identity is needed."""
-    merge = _merge_of(sink)
+def _merged(sink: Step, merge: Merge, operands: list[Any], window: Window, totals: Parts) -> Parts:
+    """The tile of `totals` with this block merged in. The first block replaces it: no identity is needed."""
     firsts = [window.starts[axis] == 0 for axis in sink.reduced]
     is_first = False if any(first is False for first in firsts) else functools.reduce(jnp.logical_and, firsts)
     types = merge.types(sink)
     new = list(map(_cast, merge.part(sink, operands, window, is_first), types))
-    combined = merge.combine(sink, [window.take(total, sink.results[0]) for total in totals], new)
+    combined = merge.combine(sink, list(map(window.take, totals, merge.cuts(sink))), new)
     if is_first is not False:
         combined = [select(is_first, *pair) for pair in zip(new, combined)]
     return list(map(_cast, combined, types))
+
+
+def _zeros(aval: Any) -> Any:
+    with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
+        return zeros_like_aval(aval)
 
 
 def _cast(value: Any, aval: Any) -> Any:

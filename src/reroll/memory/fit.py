@@ -1,24 +1,23 @@
 """Choosing how hard to tile: where it is a gain, and further until the program fits."""
 
-import math
+import functools
 from dataclasses import dataclass
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import Sharding
 
 from reroll import _jax
 from reroll.errors import MemoryLimitError
-from reroll.graph.bodies import bodies_of
 from reroll.memory.decision import TileDecision
+from reroll.memory.devices import automatic_devices, device_capacity
 from reroll.memory.estimate import Memory, estimate
 from reroll.memory.gain import WORTH_TILING
 from reroll.memory.rewrite import Attempt
 from reroll.memory.sizes import format_size
 from reroll.options import Options
 
-_RUNG = 4  # each try calls arrays big that are this many times smaller
 _NEGLIGIBLE = 1024  # arrays this many times smaller than the peak are not worth another try
+_PROGRESS = 0.8  # smaller tiles are slower, so they must bring the peak down to this share
 
 
 @dataclass(frozen=True)
@@ -26,53 +25,62 @@ class Fit:
     jaxpr: ClosedJaxpr
     decisions: list[TileDecision]
 
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return estimate(self.jaxpr)
+
 
 def fit(jaxpr: ClosedJaxpr, options: Options) -> Fit:
     """The tiled program, or `jaxpr` itself. Raises `MemoryLimitError` if a stated limit is out of reach."""
-    limit = options.memory_limit
-    basic = _jax.in_basic_primitives(jaxpr)
-    devices = max(options.devices, _automatic_devices(basic))
-    best = Fit(basic, [])
-    # The gain was measured on a CPU, and for arrays whose size on each device is known.
+    basic, limit = _jax.in_basic_primitives(jaxpr), options.memory_limit
+    devices = max(options.devices, automatic_devices(basic))
+
+    @functools.cache
+    def attempt(big: int, reason: str, only_gains: bool = False) -> Fit:
+        tiler = Attempt(big, devices, reason, only_gains)
+        return Fit(tiler.tile(basic), tiler.decisions)
+
+    def shrink(best: Fit, limit: int, reason: str) -> Fit:
+        """Call ever smaller arrays big. Aim at half the limit, since XLA may order the work otherwise."""
+        big = 4 ** (max(limit // 4, 1).bit_length() // 2)
+        while big >= 1:
+            tried, peak = attempt(big, reason), best.memory.peak
+            if tried.memory.peak <= max(peak * _PROGRESS, limit if peak > limit else 0):
+                best = tried
+            elif peak <= limit:
+                break
+            if best.memory.peak <= limit / 2 or big * _NEGLIGIBLE < best.memory.peak:
+                break
+            big //= 4
+        return best
+
+    start = Fit(basic, [])
+    # The gain was measured on one CPU device.
     if jax.default_backend() == "cpu" and devices == 1 and options.optimize != "compile":
-        best = _attempt(basic, Attempt(WORTH_TILING, devices, "tiled: faster and smaller", only_gains=True))
-    memory = estimate(best.jaxpr)
-    if limit is not None and memory.peak > limit:
-        best, memory = _shrink(basic, best, memory, limit, devices, "tiled to meet memory_limit")
+        start = attempt(WORTH_TILING, "tiled: faster and smaller", only_gains=True)
+    best = start
+    if limit is not None and start.memory.peak > limit:
+        reason = "tiled to meet memory_limit"
+        best = shrink(start, limit, reason)
         # How the compiler will spread the arrays is not known yet, so refuse only what cannot fit at all.
-        if memory.peak > limit * devices:
-            raise _refusal(limit, memory, devices)
-    elif limit is None and memory.peak > (capacity := device_capacity()) * devices:
-        best, _ = _shrink(basic, best, memory, int(capacity) // 4, devices, "tiled to fit the device")
+        if best.memory.peak > limit * devices:
+            needed = _round_up(best.memory.peak)
+            while (peak := shrink(start, needed, reason).memory.peak) > needed:
+                needed = _round_up(peak)
+            raise _refusal(limit, best.memory, needed)
+    elif limit is None and start.memory.peak > (capacity := device_capacity()) * devices:
+        best = shrink(start, int(capacity) // 4, "tiled to fit the device")
     return Fit(jaxpr, best.decisions) if best.jaxpr is basic else best
 
 
-def _attempt(jaxpr: ClosedJaxpr, attempt: Attempt) -> Fit:
-    return Fit(attempt.tile(jaxpr), attempt.decisions)
+def _round_up(size: int) -> int:
+    """To two figures, so that printing it loses nothing."""
+    step = 10 ** max(len(str(size)) - 2, 0)
+    return -(-size // step) * step
 
 
-def _shrink(
-    jaxpr: ClosedJaxpr, best: Fit, memory: Memory, limit: int, devices: int, reason: str
-) -> tuple[Fit, Memory]:
-    """The first try that meets `limit`, or else the smallest.
-
-    The tries are powers of four whatever the limit, so the limit that a refusal names does work.
-    """
-    big = _RUNG ** int(math.log(max(limit / 2, 1), _RUNG))
-    while memory.peak > limit and big >= 1:
-        tried = _attempt(jaxpr, Attempt(big, devices, reason))
-        if (its := estimate(tried.jaxpr)).peak < memory.peak:
-            best, memory = tried, its
-        if big * _NEGLIGIBLE < memory.peak:
-            break
-        big //= _RUNG
-    return best, memory
-
-
-def _refusal(limit: int, memory: Memory, devices: int) -> MemoryLimitError:
-    step = 10 ** max(len(str(memory.peak)) - 2, 0)
-    needed = -(-memory.peak // step) * step
-    where, cause = "", "the workspace of its operations cannot be made smaller"
+def _refusal(limit: int, memory: Memory, needed: int) -> MemoryLimitError:
+    where, cause = "", "its operations need more than that for themselves"
     if memory.buffers:
         buffer = memory.buffers[0]
         where = f"{buffer.place}: "
@@ -85,42 +93,3 @@ def _refusal(limit: int, memory: Memory, devices: int) -> MemoryLimitError:
         f"Use memory_limit={format_size(needed)!r} or more, or have only reductions read the array.",
         needed,
     )
-
-
-def device_capacity() -> float:
-    """The total memory of a device, never what is free, so that every run and process decides alike."""
-    if jax.default_backend() != "cpu":
-        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    if jax.process_count() > 1:  # hosts may differ, and they must all build the same program
-        return math.inf
-    import psutil
-
-    return psutil.virtual_memory().total
-
-
-def _automatic_devices(jaxpr: ClosedJaxpr) -> int:
-    """Over how many devices the compiler may spread the arrays of `jaxpr`, unseen by their types."""
-    meshes, pending, count = (
-        {getattr(getattr(a, "sharding", None), "mesh", None) for a in jaxpr.in_avals},
-        [jaxpr],
-        1,
-    )
-    while pending:
-        for eqn in pending.pop().eqns:
-            if eqn.primitive.name == "shard_map":
-                continue
-            pending += bodies_of(eqn)
-            params = eqn.params
-            for sharding in (
-                params.get("sharding"),
-                *params.get("in_shardings", ()),
-                *params.get("out_shardings", ()),
-            ):
-                if isinstance(sharding, Sharding):
-                    meshes.add(getattr(sharding, "mesh", None))
-    sizes = (
-        math.prod(mesh.shape[name] for name in mesh.abstract_mesh.auto_axes)
-        for mesh in meshes
-        if mesh is not None
-    )
-    return max(sizes, default=count)

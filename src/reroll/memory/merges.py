@@ -1,31 +1,44 @@
 """Reductions over an axis that is cut: what one block gives, and how two such parts combine."""
 
+import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from reroll.graph.bind import bind
 from reroll.memory.blockwise import gather_hits, run_step
-from reroll.memory.cuts import Window
+from reroll.memory.buffers import shards_of
+from reroll.memory.cuts import Cuts, Window
 from reroll.memory.steps import Step
 
 Parts = list[Any]
 
 
-class Merge:
-    """The parts are the step's results, followed by whatever else combining them takes."""
+class Collect:
+    """How the results of a step leave the loop: each tile is simply written to its place."""
 
     def types(self, step: Step) -> list[Any]:
         return [var.aval for var in step.eqn.outvars]
 
+    def cuts(self, step: Step) -> list[Cuts]:
+        return step.results + step.results[-1:] * (len(self.types(step)) - len(step.results))
+
     def part(self, step: Step, tiles: Sequence[Any], window: Window, is_first: Any) -> Parts:
         return run_step(step, tiles, window)
 
-    def combine(self, step: Step, old: Parts, new: Parts) -> Parts:
-        raise NotImplementedError
+    def finish(self, step: Step, totals: Parts) -> list[Any]:
+        return totals[: len(step.results)]
+
+
+class Merge(Collect, abc.ABC):
+    """The parts are the step's results, followed by whatever else combining them takes."""
+
+    @abc.abstractmethod
+    def combine(self, step: Step, old: Parts, new: Parts) -> Parts: ...
 
 
 @dataclass(frozen=True)
@@ -68,8 +81,12 @@ class Best(Merge):
 
     def part(self, step: Step, tiles: Sequence[Any], window: Window, is_first: Any) -> Parts:
         (dim,), (index,) = step.eqn.params["axes"], run_step(step, tiles, window)
-        value = jnp.take_along_axis(tiles[0], jnp.expand_dims(index, dim), dim, mode="promise_in_bounds")
-        return [window.to_whole(index, dim, step.operands[0]), value.squeeze(dim)]
+        tile, at = tiles[0], jnp.expand_dims(index, dim)
+        if shards_of(step.eqn.invars[0].aval, dim) == 1:
+            value = jnp.take_along_axis(tile, at, dim, mode="promise_in_bounds").squeeze(dim)
+        else:  # JAX does not gather across shards
+            value = jnp.sum(tile, dim, where=lax.broadcasted_iota(at.dtype, tile.shape, dim) == at)
+        return [window.to_whole(index, dim, step.operands[0]), value]
 
     def combine(self, step: Step, old: Parts, new: Parts) -> Parts:
         (old_index, old_value), (new_index, new_value) = old, new
@@ -108,7 +125,51 @@ class Pick(Merge):
         return [lax.select(new[1], new[0], old[0]), new[1]]
 
 
-MERGES: dict[str, Merge] = {
+@dataclass(frozen=True)
+class PerShard(Merge):
+    """A fold over a sharded dimension: each shard keeps its own total, so devices talk once, at the end."""
+
+    fold: Merge
+    axis: int
+    shards: int
+    spec: Any  # the mesh axes of that dimension, if its type names them
+
+    def types(self, step: Step) -> list[Any]:
+        (aval,) = self.fold.types(step)
+        sharding = aval.sharding.update(spec=jax.P(self.spec, *aval.sharding.spec))
+        return [aval.update(shape=(self.shards, *aval.shape), sharding=sharding)]
+
+    def cuts(self, step: Step) -> list[Cuts]:
+        return [tuple(cut and cut._replace(dim=cut.dim + 1) for cut in step.results[0])]
+
+    def part(self, step: Step, tiles: Sequence[Any], window: Window, is_first: Any) -> Parts:
+        dims = step.dims(self.axis)
+        split = (
+            t.reshape(*t.shape[:dim], self.shards, -1, *t.shape[dim + 1 :]) for t, dim in zip(tiles, dims)
+        )
+        return jax.vmap(lambda *own: self.fold.part(step, own, window, is_first), dims)(*split)
+
+    def combine(self, step: Step, old: Parts, new: Parts) -> Parts:
+        return self.fold.combine(step, old, new)
+
+    def finish(self, step: Step, totals: Parts) -> list[Any]:
+        if step.eqn.primitive.name == "dot_general":
+            return [totals[0].sum(0, dtype=totals[0].dtype)]
+        return bind(step.eqn, totals, axes=(0,))
+
+
+def collector_of(sink: Step) -> Collect:
+    if not sink.reduced:
+        return Collect()
+    merge = _MERGES[sink.eqn.primitive.name]
+    if sink.across and sink.keeps_shards_apart:
+        axis, shards = next(iter(sink.across.items()))
+        spec = sink.eqn.invars[0].aval.sharding.spec[sink.dims(axis)[0]]
+        return PerShard(merge, axis, shards, spec)
+    return merge
+
+
+_MERGES: dict[str, Merge] = {
     "argmax": Best(lax.gt),
     "argmin": Best(lax.lt),
     "dot_general": Accumulate(jnp.add),

@@ -1,18 +1,17 @@
 """Choosing the loops over tiles: which sinks go together, and along which axes."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jax.extend.core import Var
 
 from reroll.memory.blocks import CACHED_TILE, Blocks, choose_blocks
-from reroll.memory.buffers import bytes_of, shards_of
+from reroll.memory.buffers import bytes_of
 from reroll.memory.cuts import Cut
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.flat import variables
 from reroll.memory.region import Region, covers
-from reroll.memory.steps import Step, space_of
+from reroll.memory.steps import Step, most_shards, space_of
 
 _MAX_AXES = 6
 
@@ -57,9 +56,10 @@ def _best_tiling(flow: Dataflow, sink: int, pending: set[int], digits: dict[Var,
     """Add one axis at a time, for as long as that helps."""
     candidates = sorted(set(_axes_of(flow, sink, digits)), key=lambda cut: (cut.dim, -cut.size, -cut.stride))
 
-    def rank(tiling: Tiling) -> tuple[float, int, float]:
+    def rank(tiling: Tiling) -> tuple[float, int, int, float]:
         need = max(flow.big, tiling.blocks.smallest_tile, *tiling.needs.values())
-        return need, -len(tiling.sinks), tiling.blocks.cost
+        talks = sum(bool(step.across) and not step.keeps_shards_apart for step in tiling.sinks)
+        return need, talks, -len(tiling.sinks), tiling.blocks.cost
 
     def extend(axes: tuple[Cut, ...]) -> Iterator[Tiling]:
         for axis in candidates:
@@ -104,7 +104,7 @@ def _axes_of(flow: Dataflow, index: int, digits: dict[Var, set[Cut]]) -> Iterato
     for position, atom in enumerate((*eqn.invars, *eqn.outvars)) if signature else ():
         cuts = set(digits.get(atom, ())) if isinstance(atom, Var) else set()
         for dim, length in enumerate(atom.aval.shape):
-            cuts.add(Cut(dim, 1, length // shards_of(atom.aval, dim) // math.gcd(length, flow.devices)))
+            cuts.add(Cut(dim, 1, length // most_shards(atom.aval, dim, flow.devices)))
         for cut in cuts:
             space = space_of(signature, position, atom.aval, (cut,))  # type: ignore[arg-type]
             if space and space[0] and cut.size > 1:

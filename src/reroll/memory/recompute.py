@@ -68,8 +68,10 @@ def recomputing(flow: Dataflow) -> Callable[..., list[Any]] | None:
 
 
 def _big_invariants(flow: Dataflow, index: int) -> list[Var]:
-    """The big invariant operands along which the loop cannot itself be tiled."""
+    """The big invariant operands, but for those along which the loop can itself be tiled."""
     eqn, signature = flow.eqns[index], flow.signatures[index]
+    if eqn.primitive.name == "cond" and all(bytes_of(var.aval) <= flow.big for var in eqn.outvars):
+        signature = None  # a branch runs once, so moving work into it costs nothing
     return [
         atom
         for position, atom in enumerate(eqn.invars[: count_invariants(eqn)])
@@ -80,7 +82,11 @@ def _big_invariants(flow: Dataflow, index: int) -> list[Var]:
 
 def _is_recomputable(flow: Dataflow, var: Var) -> bool:
     index = flow.producers.get(var)
-    if index is None or bytes_of(var.aval) <= flow.big or is_control_flow(flow.eqns[index]):
+    if (
+        index is None
+        or bytes_of(var.aval) <= flow.big
+        or flow.eqns[index].primitive.name in ("scan", "while")
+    ):
         return False
     return flow.signatures[index] is not None
 

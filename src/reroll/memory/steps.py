@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
@@ -11,7 +11,7 @@ from reroll.memory.buffers import shards_of
 from reroll.memory.cuts import Cut, Cuts
 from reroll.memory.flat import Flat
 from reroll.memory.inference import signature_of, strides_of
-from reroll.memory.signatures import Labels, Signature
+from reroll.memory.signatures import REDUCTIONS, Labels, Signature
 
 Tile = tuple[Var, Cuts]
 
@@ -23,6 +23,16 @@ class Step:
     results: list[Cuts]
     reduced: tuple[int, ...]  # the axes over whose blocks the results must still be merged
     bodies: list[tuple[Flat, list["Step"]]]
+    across: dict[int, int] = field(default_factory=dict)  # reduced axes that span shards, and how many
+
+    @property
+    def keeps_shards_apart(self) -> bool:
+        """Whether a reduction can leave each shard a total of its own, and so needs no talk for each tile."""
+        return self.eqn.primitive.name in (*REDUCTIONS, "dot_general")
+
+    def dims(self, axis: int) -> list[int]:
+        """The dimension that `axis` cuts in each operand that has it."""
+        return [cut.dim for cuts in self.operands if (cut := cuts[axis])]
 
     def reads(self) -> list[Tile]:
         return [(atom, cuts) for atom, cuts in zip(self.eqn.invars, self.operands) if isinstance(atom, Var)]
@@ -74,7 +84,16 @@ def _step(eqn: JaxprEqn, signature: Signature | None, space: Cuts, devices: int)
     for body, labels in signature.bodies:
         cuts = {var: cuts_of(var, own) for var, own in labels.items()}
         bodies.append((body, [_inner_step(inner, cuts, len(space), devices) for inner in body.eqns]))
-    return Step(eqn, operands, results, reduced, bodies)
+    across = {}
+    for axis in reduced:
+        counts = {
+            most_shards(a.aval, cut.dim, devices)
+            for a, cuts in zip(eqn.invars, operands)
+            if (cut := cuts[axis])
+        }
+        if len(counts) == 1 and min(counts) > 1:
+            across[axis] = min(counts)
+    return Step(eqn, operands, results, reduced, bodies, across)
 
 
 def _inner_step(eqn: JaxprEqn, cuts: dict[Var, Cuts], axes: int, devices: int) -> Step:
@@ -84,6 +103,12 @@ def _inner_step(eqn: JaxprEqn, cuts: dict[Var, Cuts], axes: int, devices: int) -
         own = space_of(signature, position, var.aval, cuts[var]) or ()  # type: ignore[arg-type]
         space = tuple(old or new for old, new in zip(space, own, strict=True))
     return _step(eqn, signature, space, devices)
+
+
+def most_shards(aval: Any, dim: int, devices: int) -> int:
+    """Into how many shards a dimension may be split: by its type, and unseen over `devices`."""
+    typed = shards_of(aval, dim)
+    return typed * math.gcd(aval.shape[dim] // typed, devices)
 
 
 def _units(signature: Signature, aval: Any) -> list[int]:
@@ -98,6 +123,6 @@ def _place(cut: Cut, aval: Any, labels: Labels, units: list[int], devices: int) 
         if label == cut.dim and cut.stride % unit == 0 and unit * length % (cut.stride * cut.size) == 0:
             # A digit below the shard's number gives every device a part of each tile, which it already has.
             above = unit * length // (cut.stride * cut.size)
-            if above % (shards_of(aval, dim) * math.gcd(length, devices)) == 0:
+            if above % most_shards(aval, dim, devices) == 0:
                 return Cut(dim, cut.stride // unit, cut.size)
     raise _Unfit
