@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from reroll.calls.program import parse_program, run_program
-from reroll.doctor.examination import Examination
+from reroll.calls.program import Program, parse_program, run_program
+from reroll.doctor.examination import Examination, tell
+from reroll.doctor.interrupt import interrupt_counter
 from reroll.doctor.report import Report
 
 
@@ -20,15 +22,41 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", metavar="FILE", type=_output, help="also write the findings as JSON")
     parser.add_argument("--html", metavar="FILE", type=_output, help="also write a page with a timeline")
     options, program = parse_program(parser, argv)
-    examination = Examination(program.target, {})
-    process = os.getpid()
-    try:
-        with examination:
-            run_program(program)
-    finally:
-        if os.getpid() == process:  # and not a child that the program forked
-            _publish(examination.report, options.json, options.html)
+    with interrupt_counter() as interrupts:
+        _Visit(program, options.json, options.html, interrupts).run()
     return 0
+
+
+class _Visit:
+    def __init__(
+        self, program: Program, json_file: Path | None, html_file: Path | None, interrupts: Callable[[], int]
+    ) -> None:
+        self._program, self._files, self._interrupts = program, (json_file, html_file), interrupts
+        self._examination = Examination(program.target, {}, self._tick)
+        self._interrupted = self._published = False
+
+    def run(self) -> None:
+        process = os.getpid()
+        try:
+            with self._examination:
+                run_program(self._program)
+        finally:
+            if not self._published and os.getpid() == process:  # and not a child that the program forked
+                _publish(self._examination.report, *self._files)
+
+    def _tick(self) -> None:
+        """A compile cannot be interrupted and may take minutes more, so report without waiting for it."""
+        pressed = self._interrupts() > 0
+        if not self._examination.is_in_long_compile():
+            self._interrupted = False
+        elif pressed and self._published:
+            os._exit(128 + signal.SIGINT)
+        elif self._interrupted and not self._published:
+            self._published = True
+            _publish(self._examination.report_so_far(KeyboardInterrupt()), *self._files)
+            tell("XLA cannot be interrupted. The program stops when it is done, or now if you press Ctrl-C again.")
+        else:
+            self._interrupted |= pressed
 
 
 def _output(text: str) -> Path:
@@ -49,9 +77,9 @@ def _publish(report: Report, json_file: Path | None, html_file: Path | None) -> 
             try:
                 file.write_text(render(), encoding="utf-8")
             except OSError as error:
-                print(f"reroll doctor: cannot write {file}: {error.strerror}", file=sys.__stderr__)
+                tell(f"cannot write {file}: {error.strerror}")
+    if sys.__stdout__ is not None and not sys.__stdout__.closed:
+        sys.__stdout__.flush()
     # The program may have redirected `sys.stdout`, and the terminal may not have the source's characters.
     with open(1, "w", errors="backslashreplace", closefd=False) as stdout:
-        if not sys.stdout.closed:
-            sys.stdout.flush()
         print(f"\n{report}", file=stdout)

@@ -1,6 +1,7 @@
 """The doctor as a context manager."""
 
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from time import perf_counter
@@ -13,7 +14,11 @@ from reroll.doctor.profile import fill
 from reroll.doctor.report import Report
 
 _VERBS = {"trace": "tracing", "lower": "lowering", "compile": "compiling"}
-_FIRST_NOTICE = 3.0  # seconds
+_LONG_COMPILE, _FIRST_NOTICE = 0.5, 2.0  # seconds
+
+
+def tell(message: str) -> None:
+    print(f"reroll doctor: {message}", file=sys.stderr, flush=True)
 
 
 class Examination:
@@ -34,13 +39,22 @@ class Examination:
         self._stack.close()
         fill(self.report, self.seen, error)
 
+    def is_in_long_compile(self) -> bool:
+        work = self.seen.builds.open.get(threading.main_thread().ident or 0)
+        return work is not None and work[1] == "compile" and perf_counter() - work[2] > _LONG_COMPILE
+
+    def report_so_far(self, error: BaseException) -> Report:
+        self.seen.stop_clock()
+        fill(report := Report(self.report.title), self.seen, error)
+        return report
+
     def _tick(self) -> None:
         for build, phase, start in list(self.seen.builds.open.values()):
             age, noticed = perf_counter() - start, self._notices.get(start, 0.0)
             if age >= max(_FIRST_NOTICE, min(2 * noticed, noticed + 30)):
                 self._notices[start] = age
                 doing = f"{_VERBS[phase]} `{build.name}` ({place_in(build.stack)})"
-                print(f"reroll doctor: {doing}, {age:.0f} s so far", file=sys.stderr, flush=True)
+                tell(f"{doing}, {age:.0f} s so far")
         self._on_tick()
 
 

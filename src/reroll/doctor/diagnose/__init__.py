@@ -10,7 +10,7 @@ from reroll.doctor.finding import Finding, is_ignored
 from reroll.doctor.observe import Observation
 
 # A program that crashed, or that computes the wrong thing, has a worse fault than any slowness.
-_FIRST = ("concrete-tracer", "discarded-update")
+_URGENCY = {"concrete-tracer": 2, "discarded-update": 1}
 
 
 def diagnose(seen: Observation, memory: list[LineMemory], error: BaseException | None) -> list[Finding]:
@@ -23,10 +23,10 @@ def diagnose(seen: Observation, memory: list[LineMemory], error: BaseException |
         *big_intermediates(memory),
         *recompiles(seen),
         *wide_calls(seen.activity),
-        *host_syncs(seen),
+        *host_syncs(seen, sources),
         *faulty_timings(seen, sources),
     ]
-    found.sort(key=lambda item: (item.kind not in _FIRST, -item.seconds))
+    found.sort(key=lambda item: (_URGENCY.get(item.kind, 0), item.seconds), reverse=True)
     worst: dict[tuple[str, str, int], Finding] = {}
     for item in found:
         if not is_ignored(item.kind, item.source):

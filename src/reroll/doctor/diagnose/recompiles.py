@@ -44,19 +44,22 @@ def recompiles(seen: Observation) -> Iterator[Finding]:
     for build in seen.builds.all:
         if build.arguments is not None and build.reached("compile"):
             by_line[build.stack[:1], build.name, build.code].append(build)
-    calls: Counter[str] = Counter()
+    calls: Counter[tuple[str, object]] = Counter()
     for (_, name), tally in seen.activity.calls.items():
-        calls[name] += tally.count
-    eager = []
-    for (_, name, _), builds in by_line.items():
+        calls[name, tally.code] += tally.count
+    eager, explained = [], []
+    for (_, name, code), builds in by_line.items():
         series, first = _Series(name, builds), builds[0]
-        is_reused = calls[name] >= _REUSE * sum(build.reached("compile") for build in builds)
+        is_reused = calls[name, code] >= _REUSE * sum(build.reached("compile") for build in builds)
         if not first.is_own:
             if len(builds) >= (_MANY_EAGER_IN_LIBRARY if first.via_library else _MANY_EAGER):
                 eager.append(series)
         elif len(builds) >= (_MANY if is_reused else _FEW):
-            yield _explain(series)
-    yield from _eager_churn(eager)
+            explained.append(_explain(series))
+    yield from explained
+    # In `f(x[:n])` the slice compiles too, but the finding that names the argument of `f` says more.
+    lines = {(item.file, item.line) for item in explained}
+    yield from (item for item in _eager_churn(eager) if (item.file, item.line) not in lines)
     yield from _rewrapped(seen.builds)
 
 

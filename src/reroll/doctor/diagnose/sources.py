@@ -21,10 +21,13 @@ class Sources:
             self._flows[file] = Flow(source)
         return self._flows[file]
 
+    def problems(self, kind: Kind, file: str) -> list[Problem]:
+        if file not in self._problems:
+            self._problems[file] = lint(self.flow(file))
+        return [problem for problem in self._problems[file] if problem.kind == kind]
+
     def problem(self, kind: Kind, place: Place) -> Problem | None:
-        if place.file not in self._problems:
-            self._problems[place.file] = lint(self.flow(place.file))
-        for problem in self._problems[place.file]:
-            if problem.kind == kind and problem.node.lineno <= place.line <= (problem.node.end_lineno or 0):
+        for problem in self.problems(kind, place.file):
+            if problem.node.lineno <= place.line <= (problem.node.end_lineno or 0):
                 return problem
         return None

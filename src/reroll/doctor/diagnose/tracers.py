@@ -87,4 +87,4 @@ def _use(error: BaseException, frame: traceback.FrameSummary, sources: Sources) 
         return "number" if converted else "shape"
     if "Tracer" in message and "Shapes must be" in message:
         return "shape"
-    return "slice" if "Tracer" in message and "dynamic_slice" in message else None
+    return "slice" if "Tracer" in message and "slice" in message.lower() else None

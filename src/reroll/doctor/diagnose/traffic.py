@@ -9,6 +9,7 @@ from reroll.doctor.observe import Observation
 from reroll.doctor.observe.activity import MANY_LEAVES, Activity, Waits
 from reroll.doctor.observe.stack import place_in
 from reroll.durations import format_seconds
+from reroll.graph.source import Place
 
 _MANY_CALLS = 20
 _SMALL_LEAF = 64_000  # bytes, on average: a larger one takes longer to read than to pass
@@ -37,7 +38,7 @@ def wide_calls(activity: Activity) -> Iterator[Finding]:
             yield finding("pytree-dispatch", place_in(calls.stack), cause, calls.seconds)
 
 
-def host_syncs(seen: Observation) -> Iterator[Finding]:
+def host_syncs(seen: Observation, sources: Sources) -> Iterator[Finding]:
     times_itself = bool(seen.clocks.readings or seen.clocks.timeits)
     for waits in seen.activity.waits.values():
         if _is_every_step(waits) and not (waits.explicit and times_itself):
@@ -46,6 +47,17 @@ def host_syncs(seen: Observation) -> Iterator[Finding]:
                 "the next step was never queued while one ran."
             )
             yield finding("host-sync", place_in(waits.stack), cause, waits.seconds)
+    yield from _unseen_syncs(seen.activity, sources)
+
+
+def _unseen_syncs(activity: Activity, sources: Sources) -> Iterator[Finding]:
+    """The linter's findings in loops that ran long, since Python 3.11 hides the waits of NumPy's ufuncs."""
+    watched = {place_in(stack) for stack in activity.waits}
+    for place in {place_in(calls.stack) for calls in activity.calls.values() if calls.count >= _MANY_WAITS}:
+        for problem in sources.problems("host-sync", place.file):
+            site, loops = Place(place.file, problem.node.lineno), sources.flow(place.file).loops(problem.node)
+            if site not in watched and any(loop.lineno <= place.line <= (loop.end_lineno or 0) for loop in loops[:1]):
+                yield finding("host-sync", site, problem.cause, 0.0)
 
 
 def _times(count: int, activity: Activity) -> str:

@@ -70,7 +70,8 @@ class Source:
         self.lines += text.split("\n")
         if cell is not None:
             self.cells.append((before, cell))
-            self.displayed.update(tree.body[-1:])
+            if not text.rstrip().endswith(";"):
+                self.displayed.update(tree.body[-1:])
 
     def add_cell(self, text: str, number: int) -> None:
         magic = _CELL_MAGIC.match(text)

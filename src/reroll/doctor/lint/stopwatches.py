@@ -13,7 +13,10 @@ TIME_CLOCKS = tuple(
 )
 
 _CLOCKS = {f"time.{name}" for name in TIME_CLOCKS} | {"timeit.default_timer", "datetime.datetime.now"}
-COMPILING_WORDS = re.compile("compil|warm|first|cold", re.IGNORECASE)
+COMPILING_WORDS = re.compile(
+    r"compil(e(?![dr])|ing|ation)|(?<![a-z])(warm|cold|first([ _](call|run|time|step|iter|exec|pass)|\W*$))",
+    re.IGNORECASE | re.MULTILINE,
+)
 _AVERAGES = ("sum", "mean", "fmean", "average")
 
 
@@ -44,7 +47,7 @@ def stopwatches(flow: Flow) -> Iterator[Stopwatch]:
             stop = max(earlier or stops, key=lambda call: call.lineno)
             statements = _statements_using(flow, difference)
             averaged = any(_adds_up(flow, statement) for statement in statements)
-            yield Stopwatch(tuple(starts), stop, averaged, " ".join(map(_labels, statements)).lower())
+            yield Stopwatch(tuple(starts), stop, averaged, "\n".join(map(_labels, statements)).lower())
 
 
 def _readings(flow: Flow, node: ast.AST) -> list[ast.Call]:
@@ -83,4 +86,4 @@ def _adds_up(flow: Flow, statement: ast.stmt) -> bool:
 def _labels(statement: ast.stmt) -> str:
     texts = (node.value for node in ast.walk(statement) if isinstance(node, ast.Constant))
     targets = map(ast.unparse, getattr(statement, "targets", ()))
-    return " ".join([*targets, *(text for text in texts if isinstance(text, str))])
+    return "\n".join([*targets, *(text for text in texts if isinstance(text, str))])

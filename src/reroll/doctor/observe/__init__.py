@@ -9,7 +9,7 @@ from typing import Any
 
 from reroll import _jax
 from reroll.doctor.observe.activity import Activity
-from reroll.doctor.observe.builds import BuildLog
+from reroll.doctor.observe.builds import BuildLog, Span
 from reroll.doctor.observe.clocks import ClockLog
 from reroll.doctor.observe.pending import Poller
 
@@ -48,4 +48,9 @@ class Observation:
             try:
                 yield
             finally:
-                self.end = perf_counter()
+                self.stop_clock()
+
+    def stop_clock(self) -> None:
+        self.end = perf_counter()
+        for build, phase, start in list(self.builds.open.values()):
+            build.spans.append(Span(phase, start, self.end))

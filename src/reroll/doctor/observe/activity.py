@@ -4,6 +4,7 @@ import contextlib
 import threading
 from dataclasses import dataclass, field
 from time import perf_counter, process_time, thread_time
+from types import CodeType
 from typing import Any
 
 import jax
@@ -11,12 +12,12 @@ import numpy as np
 
 from reroll import _jax
 from reroll.doctor.lint.values import UPDATES
-from reroll.doctor.observe.builds import BuildLog, function_name, is_own, name_in
+from reroll.doctor.observe.builds import BuildLog, code_of, function_name, is_own, name_in
 from reroll.doctor.observe.patch import wrap
 from reroll.doctor.observe.pending import Poller
 from reroll.doctor.observe.stack import Stack, frame_dropping_result, user_stack
 
-MANY_LEAVES = 200
+MANY_LEAVES = 150
 _ARRAY = _jax.observation_points()["fetch"][0]
 
 # Recording an event can cost as much as a small operation. So when the allowance is spent the probes
@@ -43,6 +44,7 @@ class Tally:
 class Calls(Tally):
     """The calls of one function from one line. `seconds` is the host's CPU time from call to call."""
 
+    code: CodeType | None = None
     leaves: int = 0
     bytes: int = 0
     process_seconds: float = 0.0
@@ -131,7 +133,7 @@ class Activity:
             self._disarm()
 
     def _after_call(self, jitted: Any, args: Any, kwargs: Any, result: Any) -> None:
-        self._dispatch(function_name(jitted), is_own(jitted), (args, kwargs), result)
+        self._dispatch(function_name(jitted), is_own(jitted), jitted, (args, kwargs), result)
 
     def _execute(self, execute: Any, program: Any, *args: Any) -> Any:
         """The path of a first call, and of each call of a function with effects."""
@@ -140,10 +142,10 @@ class Activity:
         build = self._builds.latest.get(name)
         if build is not None and build.first_run is None:
             build.first_run = self._poller.watch(result)
-        self._dispatch(name, build is None or build.is_own, args, result)
+        self._dispatch(name, build is None or build.is_own, None, args, result)
         return result
 
-    def _dispatch(self, name: str, own: bool, args: Any, result: Any) -> None:
+    def _dispatch(self, name: str, own: bool, jitted: Any, args: Any, result: Any) -> None:
         stack = user_stack()
         self._dispatched[own] += 1
         self.last_dispatch[own] = Dispatch(name, stack, perf_counter())
@@ -153,6 +155,8 @@ class Activity:
             sizes = [getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(args)] if own else []
             calls = self.calls[stack[:1], name] = Calls(stack, leaves=len(sizes), bytes=sum(sizes))
         calls.count += 1
+        if own and calls.code is None:
+            calls.code = code_of(jitted)
         if calls.leaves >= MANY_LEAVES and calls.count > 2:  # the first calls may compile
             before, calls.clocks = calls.clocks, (thread_time(), process_time())
             if before is not None:

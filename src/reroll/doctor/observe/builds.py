@@ -85,6 +85,10 @@ def function_name(fn: Any) -> str:
     return getattr(fn, "__name__", None) or type(fn).__name__
 
 
+def code_of(fn: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(fn), "__code__", None)
+
+
 def name_in(program_name: str) -> str:
     """The `f` of `jit(f)`."""
     return program_name.partition("(")[2].removesuffix(")") or program_name
@@ -139,7 +143,7 @@ class BuildLog:
             return trace(*call)
         fn, args, kwargs, static = _jax.traced_call(*call)
         build = self._new(function_name(fn))
-        build.is_own, build.code = is_own(fn), getattr(inspect.unwrap(fn), "__code__", None)
+        build.is_own, build.code = is_own(fn), code_of(fn)
         if build.is_own and build.name not in CONTROL_FLOW:
             build.maker, build.wrapper = self._wrappers.get(id(fn), (None, 0))
         build.arguments = describe_arguments(fn, args, kwargs, static)
@@ -152,7 +156,7 @@ class BuildLog:
             )
             if inspect.isroutine(wrapped) and isinstance(given, tuple) and wrapped.__name__ == build.name:
                 build.arguments = describe_arguments(wrapped, given, entry.f_locals.get("kwargs", {}), None)
-                build.code = getattr(wrapped, "__code__", None)
+                build.code = code_of(wrapped)
                 build.arguments[Aspect("function", "")] = Value(hash(wrapped), build.name)
         with self._span(build, "trace"):
             return trace(*call)

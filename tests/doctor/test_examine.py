@@ -1,0 +1,122 @@
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from time import perf_counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from reroll import _jax
+from reroll.doctor import examine
+from reroll.doctor.observe import activity
+
+X = np.ones(4, np.float32)
+
+
+def patchable():
+    private = [vars(owner)[name] for owner, name in _jax.observation_points().values()]
+    return [*private, time.time, perf_counter, np.asarray, _jax.after_cached_call.value, threading.active_count()]
+
+
+def test_everything_is_put_back_even_after_an_error():
+    before = patchable()
+    with pytest.raises(ZeroDivisionError), examine() as report:
+        assert patchable() != before
+        assert pickle.loads(pickle.dumps(time.time)) is time.time
+        print(1 / 0)
+    assert patchable() == before
+    assert report.ending == "ZeroDivisionError"
+
+
+def test_time_is_split_by_function_and_helpers_count_as_their_caller():
+    inner = jax.jit(lambda x: x * 2)
+
+    @jax.jit
+    def outer(x):
+        return inner(x) + 1
+
+    with examine() as report:
+        for size in (2, 3, 3):
+            outer(X[:size])
+    (function,) = report.functions
+    assert (function.name, function.compiles, function.place.file) == ("outer", 2, __file__)
+    assert min(report.phases.values()) > 0
+    assert sum(report.phases.values()) == pytest.approx(report.seconds)
+
+
+def test_findings_are_ranked_by_cost():
+    step = jax.jit(lambda x: x.sum())
+    with examine() as report:
+        for _ in range(200):
+            float(step(X))
+        for _ in range(8):
+            jax.jit(lambda x: time.sleep(0.05) or x)(X)
+    assert [item.kind for item in report.findings] == ["jit-in-loop", "host-sync"]
+
+
+def test_a_clock_imported_before_the_block_is_watched():
+    model, clock = jax.jit(lambda x: x * 3), {}
+    with examine() as report:
+        clock["start"] = perf_counter()
+        model(X).block_until_ready()
+        print(perf_counter() - clock["start"])
+    assert [item.kind for item in report.findings] == ["timing-includes-compile"]
+
+
+def test_a_busy_loop_is_sampled_and_still_diagnosed(monkeypatch):
+    monkeypatch.setattr(activity, "_ALLOWANCE", 1000)
+    step = jax.jit(lambda x: x.sum())
+    with examine() as report:
+        for _ in range(20_000):
+            float(step(X))
+    (found,) = report.findings
+    assert found.kind == "host-sync"
+    assert "at least" in found.cause
+
+
+def test_work_on_other_threads_is_seen():
+    def work():
+        for _ in range(5):
+            jax.jit(lambda x: x + 2)(X)
+
+    with examine() as report:
+        threads = [threading.Thread(target=work) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [item.kind for item in report.findings] == ["jit-in-loop"]
+    assert sum(function.compiles for function in report.functions) == 10
+
+
+def test_nan_checks_keep_working():
+    log = jax.jit(jnp.log)
+    with examine(), jax.debug_nans(True):
+        log(X), log(X)
+        with pytest.raises(FloatingPointError):
+            log(-X)
+
+
+def test_nesting_is_refused():
+    with examine(), pytest.raises(RuntimeError, match="already watching"), examine():
+        pass
+
+
+def test_in_a_notebook(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    session = """\
+from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+shell.display_formatter.formatters["text/html"].enabled = True
+shell.run_cell("import jax; from reroll.doctor import examine").raise_error()
+shell.run_cell("with examine() as report:\\n  for _ in range(5):\\n    jax.jit(lambda x: x < 1)(1)").raise_error()
+print(shell.display_formatter.format(shell.user_ns["report"], include=["text/html"])[0]["text/html"])
+"""
+    html = subprocess.run([sys.executable, "-c", session], capture_output=True, text=True, check=True).stdout
+    assert "jit-in-loop" in html
+    assert "jax.jit(lambda x: x &lt; 1)(1)" in html
+    assert "<html" not in html
