@@ -1,6 +1,7 @@
 """Everything that depends on JAX's private API or on its version."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import traceback
@@ -30,6 +31,7 @@ from jax._src import (
     traceback_util,
     tree_util,
 )
+from jax._src.export import _export
 from jax._src.interpreters import ad, batching, partial_eval, pxla
 from jax._src.lax import lax
 from jax._src.numpy import array_methods
@@ -411,3 +413,27 @@ def as_weak_as(value: Any, aval: Any) -> Any:
 
 def needs_x64(dtype: Any) -> bool:
     return bool(dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
+
+
+class _NeedsNoLapack(tuple[str, ...]):
+    """The platforms of an export that does no linear algebra."""
+
+
+def load_export(serialized: bytearray) -> Any:
+    """`jax.export.deserialize`, but calling the result imports SciPy, a quarter second, only if needed."""
+    exported = jax.export.deserialize(serialized)
+    if b"lapack" in exported.mlir_module_serialized:
+        return exported
+    _skip_needless_lapack()
+    return dataclasses.replace(exported, platforms=_NeedsNoLapack(exported.platforms))
+
+
+@functools.cache
+def _skip_needless_lapack() -> None:
+    initialize = _export._ensure_backends_initialized
+
+    def initialize_if_needed(platforms: tuple[str, ...]) -> None:
+        if not isinstance(platforms, _NeedsNoLapack):
+            initialize(platforms)
+
+    _export._ensure_backends_initialized = initialize_if_needed
