@@ -146,6 +146,18 @@ def test_mistakes_get_the_errors_of_jax(call):
     assert str(raised.value)[:40] == str(expected.value)[:40]
 
 
+def test_a_body_may_take_star_arguments():
+    assert reroll.scan(lambda *args: (args[0] + args[1], None), 0.0, jnp.ones(3))[0] == 3
+
+
+def test_lifting_does_not_trip_the_transfer_guard():
+    flag = jnp.array(True)
+    with jax.transfer_guard("disallow"):
+        for s in (1.0, 2.0):
+            result = reroll.jit(lambda x: x * s)(reroll.cond(flag, lambda x: x * s, jnp.sin, X))  # noqa: B023
+    np.testing.assert_array_equal(result, X * 4)
+
+
 def test_disable_jit_runs_plain_python():
     with jax.disable_jit():
         assert reroll.cond(True, lambda x: 1 if x > 0 else 0, jnp.sin, operand=2.0) == 1

@@ -192,7 +192,7 @@ def test_it_can_still_be_transformed():
 
 def test_a_second_process_neither_traces_nor_compiles(start):
     script = """
-        import jax, reroll
+        import sys, jax, numpy as np, reroll
         jax.monitoring.register_event_listener(lambda event, **_: "hits" in event and print("hit"))
         TRACES, STEPS = [], {"a", "b", "c"}
 
@@ -203,7 +203,8 @@ def test_a_second_process_neither_traces_nor_compiles(start):
                 x = jax.nn.relu(x) * 2
             return x
 
-        print(f(1.0), len(TRACES))
+        print(f(1.0), len(TRACES), "scipy.linalg" in sys.modules)
+        print(reroll.jit(lambda a: jax.numpy.linalg.cholesky(a).sum(), cache="source")(4 * np.eye(2)))
     """
     outputs = [start(script, PYTHONHASHSEED=seed).communicate()[0].split() for seed in "12"]
-    assert outputs == [["8.0", "1"], ["hit", "8.0", "0"]]
+    assert outputs == [["8.0", "1", "False", "4.0"], ["hit", "8.0", "0", "False", "hit", "4.0"]]

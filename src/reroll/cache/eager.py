@@ -23,7 +23,8 @@ def run_jaxpr(name: str, closed: ClosedJaxpr, args: Sequence[Any], origin: Hasha
     if is_plain and (shared := share(jaxpr, origin)):
         program, lifted = shared
         program.jitted = program.jitted or _jitted(name, program.jaxpr, origin=None)
-        return program.jitted(*lifted, *args)
+        with jax.transfer_guard_host_to_device("allow"):  # the user wrote literals, not transfers
+            return program.jitted(*lifted, *args)
     return _jitted(name, jaxpr, origin)(*args)
 
 

@@ -56,7 +56,7 @@ def recall(
         payload = pickle.dumps(
             (witness.evidence(known), serialized, weak_types, references.dumps(rest, known.objects))
         )
-        exported = jax.export.deserialize(serialized)
+        exported = _jax.load_export(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
         outputs = [*map(with_weak_type, exported.call(*inputs), weak_types)]
     except Exception as error:  # export and pickle both refuse with errors of many types
@@ -73,7 +73,7 @@ def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
     try:
         evidence, serialized, weak_types, rest = pickle.loads(payload)
         if evidence.still_holds():
-            return jax.export.deserialize(serialized), weak_types, references.loads(rest, known.objects)
+            return _jax.load_export(serialized), weak_types, references.loads(rest, known.objects)
     except Exception:  # a module or class that it names is gone or broken: tracing will tell if that matters
         pass
     return None

@@ -132,7 +132,7 @@ def _anew(fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn(*args)
 
     vars(unseen)["__wrapped__"], unseen.__name__ = fn, getattr(fn, "__name__", "<unnamed function>")
-    if type(fn) is FunctionType:
+    if type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_VARARGS:
         vars(unseen)["__signature__"] = _signature_of(fn.__code__)
     return unseen
 
