@@ -437,3 +437,9 @@ def _skip_needless_lapack() -> None:
             initialize(platforms)
 
     _export._ensure_backends_initialized = initialize_if_needed
+
+
+def uses_refs(closed: ClosedJaxpr) -> bool:
+    """Whether the program takes, makes or returns a mutable array, or anything else but plain arrays."""
+    plain = all(isinstance(aval, core.ShapedArray) for aval in (*closed.in_avals, *closed.out_avals))
+    return not plain or any(isinstance(effect, core.InternalMutableArrayEffect) for effect in closed.effects)
