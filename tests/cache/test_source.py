@@ -98,6 +98,18 @@ def test_an_unrelated_edit_does_not_trace_again(run):
     assert run("UNUSED = 1\n\nf = lambda x: x * 2  # doubles") == (2, 0)
 
 
+def test_a_finalizer_that_runs_during_the_trace_is_ignored(run):
+    main = """
+        import gc
+        gc.disable()
+        cycle = [eval(compile("(a for a in [1, 2])", "gone.py", "eval"), {})]
+        cycle += [next(cycle[0]), cycle]
+        del cycle
+        f = lambda x: (gc.collect(), gc.enable(), x * 2)[2]
+    """
+    assert [run(main), run(main)] == [(2, 1), (2, 0)]
+
+
 def test_jax_settings_are_part_of_the_key(run):
     run("f = lambda x: x * 2")
     with jax.default_matmul_precision("highest"):

@@ -5,8 +5,10 @@ a library called from a registry, such as the flattening of a pytree.
 """
 
 import contextlib
+import gc
 import importlib
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -54,19 +56,26 @@ class Witness:
     def watching(self) -> Iterator[None]:
         seen: dict[int, CodeType] = {}
         previous, imports_outside = sys.gettrace(), _imports_under_way(sys._getframe())
+        collector = None  # finalizers run at any moment, and are no part of the trace
+
+        def on_collection(phase: str, info: Any) -> None:
+            nonlocal collector
+            collector = threading.get_ident() if phase == "start" else None
 
         def on_call(frame: FrameType, event: str, arg: Any) -> None:
-            if id(frame.f_code) in seen:
+            if id(frame.f_code) in seen or collector == threading.get_ident():
                 return
             # What an import computes ends up in its module's globals, and is judged there.
             if is_foundation(frame.f_globals) or _imports_under_way(frame) == imports_outside:
                 seen[id(frame.f_code)] = frame.f_code
                 self._note(frame.f_code, frame.f_globals)
 
+        gc.callbacks.append(on_collection)
         sys.settrace(on_call)
         try:
             yield
         finally:
+            gc.callbacks.remove(on_collection)
             if sys.gettrace() is on_call:
                 sys.settrace(previous)
             else:
