@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from memory.tiling_support import assert_agree, normal, scratch
 
 import reroll
-from memory.tiling_support import assert_agree, normal, scratch
 from reroll.errors import MemoryLimitError
 from reroll.memory import fit
 from reroll.options import Options
@@ -205,3 +205,14 @@ def test_without_a_limit_work_is_repeated_only_to_fit_the_device(monkeypatch):
     assert "more than once" in roomy.tiles[0].reason
     monkeypatch.setattr(fit, "device_capacity", lambda: 300_000_000)
     assert reroll.explain(twice, *args).memory_after.peak < 100_000_000
+
+
+def test_a_function_with_a_ref_must_fit_as_it_is():
+    def total(x, y):
+        ref = jax.new_ref(x)
+        ref[...] += kernel(x, y).sum(1)
+        return ref[...]
+
+    assert_agree(reroll.jit(total, memory_limit="1MB")(X, Y), total(X, Y))
+    with pytest.raises(MemoryLimitError, match="uses a `Ref`"):
+        limited(total)(X, Y)

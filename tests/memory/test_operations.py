@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-
 from memory.tiling_support import assert_tiles, normal
 
 X, Y = normal(53), normal(47)

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
+from memory.tiling_support import assert_agree, normal
 
 import reroll
-from memory.tiling_support import assert_agree, normal
 
 LIMIT = 100_000
 X, Y = normal(1204, 3), normal(397, 3)

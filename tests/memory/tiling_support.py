@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from reroll.memory.estimate import estimate
-from reroll.memory.rewrite import Attempt
 from reroll import _jax
+from reroll.memory.attempt import Attempt
+from reroll.memory.estimate import estimate
 
 # The tests compile hundreds of tiny programs and never time them.
 QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}

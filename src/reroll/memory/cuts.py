@@ -25,6 +25,14 @@ class Cut(NamedTuple):
 Cuts = tuple[Cut | None, ...]  # one entry for each axis of a tiling; None where the array lacks the axis
 
 
+class Span(NamedTuple):
+    """Equal blocks in a row along one axis."""
+
+    start: int
+    block: int
+    repeats: int
+
+
 def tile_shape(shape: Sequence[int], cuts: Cuts, blocks: Sequence[int]) -> tuple[int, ...]:
     sizes = list(shape)
     for cut, block in zip(cuts, blocks):
@@ -82,15 +90,16 @@ class Window:
 
     def along(self, dim: int, cuts: Cuts) -> list[tuple[Cut, Any, int]]:
         """Each cut of `dim` with its start and block, least significant digit first."""
-        found = [entry for entry in zip(cuts, self.starts, self.blocks) if entry[0] and entry[0].dim == dim]
-        return sorted(found, key=lambda entry: entry[0].stride)  # type: ignore
+        axes = zip(cuts, self.starts, self.blocks)
+        found = [(cut, start, block) for cut, start, block in axes if cut and cut.dim == dim]
+        return sorted(found, key=lambda entry: entry[0].stride)
 
 
 def _split_index(index: Any, stride: int, size: int) -> tuple[Any, Any, Any]:
     """The parts of a non-negative index above, in and below a digit."""
-    stride, size = (lax.full_like(index, n, shape=()) for n in (stride, size))
-    upper = lax.div(index, stride)
-    return lax.div(upper, size), lax.rem(upper, size), lax.rem(index, stride)
+    unit, base = (lax.full_like(index, n, shape=()) for n in (stride, size))
+    upper = lax.div(index, unit)
+    return lax.div(upper, base), lax.rem(upper, base), lax.rem(index, unit)
 
 
 class _Digits:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,32 +15,15 @@ from jax.lax import convert_element_type_p, fori_loop, select
 
 from reroll.graph.bind import bind
 from reroll.memory.blockwise import run_step
-from reroll.memory.cuts import Window
+from reroll.memory.cuts import Span, Window
 from reroll.memory.flat import Flat, read, variables
 from reroll.memory.merges import Collect, Merge, Parts, collector_of
 from reroll.memory.plan import Tiling
 from reroll.memory.steps import Step, Tile
 
 
-class Span(NamedTuple):
-    """Equal blocks in a row along one axis."""
-
-    start: int
-    block: int
-    repeats: int
-
-
-def spans_of(tiling: Tiling) -> list[list[Span]]:
-    """For each axis, its full blocks and then the remainder, if there is one."""
-    spans = []
-    for size, block in zip(tiling.sizes, tiling.blocks.lengths):
-        repeats, rest = divmod(size, block)
-        spans.append([Span(0, block, repeats), *([Span(size - rest, rest, 1)] if rest else [])])
-    return spans
-
-
 def run_tiled(flat: Flat, tilings: Sequence[Tiling], lazy: set[Var], *args: Any) -> list[Any]:
-    """Run the equations in order, but a tiling as soon as its first result is due, and lazy ones on demand."""
+    """Run the equations in order, but a tiling when its first result is due, and lazy ones on demand."""
     values = flat.given(args)
     makers: dict[Var, JaxprEqn | Tiling] = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
     makers |= {var: tiling for tiling in tilings for sink in tiling.sinks for var in sink.eqn.outvars}
@@ -50,7 +33,7 @@ def run_tiled(flat: Flat, tilings: Sequence[Tiling], lazy: set[Var], *args: Any)
         stack = [makers[eqn.outvars[0]] if eqn.outvars else eqn]
         while stack:
             task = stack[-1]
-            inputs = inputs_of(task) if isinstance(task, Tiling) else variables(task.invars)
+            inputs = task.inputs if isinstance(task, Tiling) else variables(task.invars)
             if missing := next((var for var in inputs if var not in values), None):
                 stack.append(makers[missing])
                 if len(stack) > len(flat.eqns):
@@ -64,18 +47,12 @@ def run_tiled(flat: Flat, tilings: Sequence[Tiling], lazy: set[Var], *args: Any)
     return read(values, flat.outvars)
 
 
-def inputs_of(tiling: Tiling) -> list[Var]:
-    """The whole values that the loop reads."""
-    written = {tile for step in tiling.steps if not step.reduced for tile in step.writes()}
-    return [var for step in tiling.steps for var, cuts in step.reads() if (var, cuts) not in written]
-
-
 def _run_loop(tiling: Tiling, values: dict[Var, Any]) -> dict[Var, Any]:
     eqn = tiling.sinks[0].eqn
     collectors = {sink: collector_of(sink) for sink in tiling.sinks}
     with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
         totals = [list(map(_zeros, collector.types(sink))) for sink, collector in collectors.items()]
-        for spans in itertools.product(*spans_of(tiling)):
+        for spans in itertools.product(*tiling.spans):
             trip = functools.partial(_run_trip, tiling.steps, collectors, values, spans)
             totals = fori_loop(0, math.prod(span.repeats for span in spans), trip, totals)
         return {

@@ -7,13 +7,13 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
-from reroll.errors import MemoryLimitError
+from reroll.memory.attempt import Attempt
 from reroll.memory.decision import TileDecision
 from reroll.memory.devices import automatic_devices, device_capacity
 from reroll.memory.estimate import Memory, estimate
 from reroll.memory.gain import WORTH_TILING
-from reroll.memory.rewrite import Attempt
-from reroll.memory.sizes import format_size
+from reroll.memory.refusal import refusal
+from reroll.memory.sizes import round_up
 from reroll.options import Options
 
 _NEGLIGIBLE = 1024  # arrays this many times smaller than the peak are not worth another try
@@ -64,32 +64,10 @@ def fit(jaxpr: ClosedJaxpr, options: Options) -> Fit:
         best = shrink(start, limit, reason)
         # How the compiler will spread the arrays is not known yet, so refuse only what cannot fit at all.
         if best.memory.peak > limit * devices:
-            needed = _round_up(best.memory.peak)
+            needed = round_up(best.memory.peak)
             while (peak := shrink(start, needed, reason).memory.peak) > needed:
-                needed = _round_up(peak)
-            raise _refusal(limit, best.memory, needed)
+                needed = round_up(peak)
+            raise refusal(limit, best.memory, needed, "cannot be computed in smaller blocks")
     elif limit is None and start.memory.peak > (capacity := device_capacity()) * devices:
         best = shrink(start, int(capacity) // 4, "tiled to fit the device")
     return Fit(jaxpr, best.decisions) if best.jaxpr is basic else best
-
-
-def _round_up(size: int) -> int:
-    """To two figures, so that printing it loses nothing."""
-    step = 10 ** max(len(str(size)) - 2, 0)
-    return -(-size // step) * step
-
-
-def _refusal(limit: int, memory: Memory, needed: int) -> MemoryLimitError:
-    where, cause = "", "its operations need more than that for themselves"
-    if memory.buffers:
-        buffer = memory.buffers[0]
-        where = f"{buffer.place}: "
-        cause = (
-            f"`{buffer.operation}` makes a {buffer.type} array of {format_size(buffer.size)}, "
-            "which cannot be computed in smaller blocks"
-        )
-    return MemoryLimitError(
-        f"{where}memory_limit={format_size(limit)!r} cannot be met: {cause}. "
-        f"Use memory_limit={format_size(needed)!r} or more, or have only reductions read the array.",
-        needed,
-    )

@@ -2,11 +2,10 @@
 
 from reroll.memory.buffers import bytes_of
 from reroll.memory.dataflow import Dataflow
-from reroll.memory.emit import inputs_of
 from reroll.memory.plan import Tiling
 
 WORTH_TILING = 64_000_000  # bytes; a smaller array costs less to hold than its loop does to compile
-_EXPANSION = 8
+_EXPANSION = 4
 _EXTRA_WORK = 1.3
 
 
@@ -16,8 +15,9 @@ def why_no_gain(tiling: Tiling, flow: Dataflow) -> str | None:
     costly = {var for step in tiling.steps for var in step.eqn.outvars if var in flow.costly}
     if any(not inside.issuperset(flow.users.get(var, ())) for var in costly):
         return "left whole: tiling would compute it more than once; a memory_limit forces that"
-    edges = {*inputs_of(tiling), *(var for sink in tiling.sinks for var in sink.eqn.outvars)}
-    if _EXPANSION * sum(bytes_of(var.aval) for var in edges) > max(bytes_of(var.aval) for var in costly):
+    edges = {*tiling.inputs, *(var for sink in tiling.sinks for var in sink.eqn.outvars)}
+    kept, saved = (sum(bytes_of(var.aval) for var in values) for values in (edges, costly & flow.stored))
+    if saved < _EXPANSION * kept:
         return "left whole: its inputs and results are nearly as big, so tiling would save little"
     if tiling.blocks.cost > _EXTRA_WORK * tiling.blocks.cost_whole:
         return "left whole: tiles would be slower; a memory_limit forces them"

@@ -1,5 +1,6 @@
 """Choosing the loops over tiles: which sinks go together, and along which axes."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,13 +8,15 @@ from jax.extend.core import Var
 
 from reroll.memory.blocks import CACHED_TILE, Blocks, choose_blocks
 from reroll.memory.buffers import bytes_of
-from reroll.memory.cuts import Cut
+from reroll.memory.cuts import Cut, Span
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.flat import variables
 from reroll.memory.region import Region, covers
 from reroll.memory.steps import Step, most_shards, space_of
 
 _MAX_AXES = 6
+# A chain of n big arrays with a reduction after each takes n^2 steps to recompute, and as long to compile.
+_MAX_REPEATS, _FREE_STEPS = 8, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +33,29 @@ class Tiling:
     def sizes(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 
+    @property
+    def spans(self) -> list[list[Span]]:
+        """For each axis, its full blocks and then the remainder, if there is one."""
+        spans = []
+        for size, block in zip(self.sizes, self.blocks.lengths):
+            repeats, rest = divmod(size, block)
+            spans.append([Span(0, block, repeats), *([Span(size - rest, rest, 1)] if rest else [])])
+        return spans
 
-def plan_tilings(flow: Dataflow) -> list[Tiling]:
-    """Loops that compute every sink. A value that no loop can avoid is held, and planning starts again."""
+    @functools.cached_property
+    def inputs(self) -> list[Var]:
+        """The whole values that the loop reads."""
+        written = {tile for step in self.steps if not step.reduced for tile in step.writes()}
+        return [var for step in self.steps for var, cuts in step.reads() if (var, cuts) not in written]
+
+
+def plan_tilings(flow: Dataflow, may_repeat: bool) -> list[Tiling]:
+    """Loops that compute the sinks. A value that no loop can avoid is held, and planning starts again.
+
+    Unless work `may_repeat`, sinks that share values get one loop between them, even if it leaves some out.
+    There are no loops at all if they would repeat too much.
+    """
+    budget = _FREE_STEPS + _MAX_REPEATS * len(flow.eqns)
     while True:
         digits = _find_digits(flow)
         tilings, to_hold, pending = [], [], set(flow.sinks)
@@ -45,8 +68,11 @@ def plan_tilings(flow: Dataflow) -> list[Tiling]:
                 pending.remove(sink)
                 continue
             to_hold += [var for var, need in tiling.needs.items() if need >= bytes_of(var.aval) > flow.big]
-            pending.difference_update(map(flow.position, tiling.sinks))
+            pending.difference_update(map(flow.position, tiling.sinks) if may_repeat else flow.kin(sink))
             tilings.append(tiling)
+            budget -= len(tiling.steps)
+            if budget < 0:
+                return []
         if not to_hold:
             return tilings
         flow.hold(to_hold)
@@ -100,7 +126,7 @@ def _overlap(one: Cut, other: Cut) -> bool:
 
 def _axes_of(flow: Dataflow, index: int, digits: dict[Var, set[Cut]]) -> Iterator[Cut]:
     """The ways to cut one label of an equation: by a dimension, its shards, or a dimension merged into it."""
-    eqn, signature = flow.eqns[index], flow.signatures[index]
+    eqn, signature = flow.eqns[index], flow.signature(index)
     for position, atom in enumerate((*eqn.invars, *eqn.outvars)) if signature else ():
         cuts = set(digits.get(atom, ())) if isinstance(atom, Var) else set()
         for dim, length in enumerate(atom.aval.shape):
@@ -114,8 +140,8 @@ def _axes_of(flow: Dataflow, index: int, digits: dict[Var, set[Cut]]) -> Iterato
 def _find_digits(flow: Dataflow) -> dict[Var, set[Cut]]:
     """The earlier dimensions that reshapes have merged into those of each lazy value."""
     digits: dict[Var, set[Cut]] = {}
-    for index, (eqn, signature) in enumerate(zip(flow.eqns, flow.signatures)):
-        merges = signature and (signature.row_major or any(var in digits for var in variables(eqn.invars)))
+    for index, eqn in enumerate(flow.eqns):
+        merges = eqn.primitive.name == "reshape" or any(var in digits for var in variables(eqn.invars))
         if merges and eqn.outvars[0] in flow.lazy:
             steps = (flow.step(index, (axis,)) for axis in list(_axes_of(flow, index, digits)))
             for var, (cut,) in (tile for step in steps if step for tile in step.writes()):

@@ -69,7 +69,7 @@ def recomputing(flow: Dataflow) -> Callable[..., list[Any]] | None:
 
 def _big_invariants(flow: Dataflow, index: int) -> list[Var]:
     """The big invariant operands, but for those along which the loop can itself be tiled."""
-    eqn, signature = flow.eqns[index], flow.signatures[index]
+    eqn, signature = flow.eqns[index], flow.signature(index)
     if eqn.primitive.name == "cond" and all(bytes_of(var.aval) <= flow.big for var in eqn.outvars):
         signature = None  # a branch runs once, so moving work into it costs nothing
     return [
@@ -88,7 +88,7 @@ def _is_recomputable(flow: Dataflow, var: Var) -> bool:
         or flow.eqns[index].primitive.name in ("scan", "while")
     ):
         return False
-    return flow.signatures[index] is not None
+    return flow.signature(index) is not None
 
 
 def _big_residuals(flow: Dataflow, index: int) -> list[Var]:

@@ -33,3 +33,9 @@ def format_size(size: float) -> str:
     import humanize  # not at the top, to keep `import reroll` quick
 
     return humanize.naturalsize(size)
+
+
+def round_up(size: int) -> int:
+    """To two figures, so that printing it loses nothing."""
+    step = 10 ** max(len(str(size)) - 2, 0)
+    return -(-size // step) * step

@@ -10,7 +10,7 @@ from jax import jit
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from reroll import _jax
-from reroll.graph.bodies import map_bodies
+from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.source import place_of
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.check import check_tiling, check_types
@@ -39,7 +39,7 @@ class Attempt:
         flow = self._read(_jax.without_dead_code(jaxpr), caller)
         if not self.only_gains and (run := recomputing(flow)):
             flow = self._read(_retrace(run, jaxpr), caller)
-        tilings = [tiling for tiling in plan_tilings(flow) if self._accept(tiling, flow)]
+        tilings = [tiling for tiling in plan_tilings(flow, not self.only_gains) if self._accept(tiling, flow)]
         tiled = {id(step.eqn) for tiling in tilings for step in tiling.steps}
         eqns = [eqn if id(eqn) in tiled else self._tile_bodies(eqn) for eqn in flow.eqns]
         if not tilings and all(new is old for new, old in zip(eqns, flow.eqns)):
@@ -61,6 +61,8 @@ class Attempt:
         return Dataflow(flatten(jaxpr, caller, passes_big), self.big, 1 if in_shard else self.devices)
 
     def _tile_bodies(self, eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name not in REWRITABLE:
+            return eqn
         with _jax.inside(eqn):
             return map_bodies(eqn, lambda body: self.tile(body, eqn))
 
