@@ -17,7 +17,7 @@ from reroll.memory.check import check_tiling, check_types
 from reroll.memory.cuts import count_tiles, tile_shape
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.decision import TileDecision
-from reroll.memory.emit import run_tiled, spans_of
+from reroll.memory.emit import run_tiled
 from reroll.memory.flat import flatten
 from reroll.memory.gain import why_no_gain
 from reroll.memory.plan import Tiling, plan_tilings
@@ -45,7 +45,7 @@ class Attempt:
         if not tilings and all(new is old for new, old in zip(eqns, flow.eqns)):
             return jaxpr
         for tiling in tilings:
-            check_tiling(tiling.steps, tiling.sinks, tiling.sizes, spans_of(tiling))
+            check_tiling(tiling.steps, tiling.sinks, tiling.sizes, tiling.spans)
         flat = dataclasses.replace(flow.flat, eqns=eqns)
         rewritten = _retrace(functools.partial(run_tiled, flat, tilings, flow.lazy), jaxpr)
         check_types(jaxpr, rewritten)
