@@ -17,7 +17,11 @@ SLOWEST = 1.25
 LONG_COMPILE = 60.0  # seconds
 _NOISE = 1.02  # the model cannot tell a smaller slowdown from none
 
+TRADE = "may run"
 TOO_SHORT = "too short for rolling to save compile time"
+_MAY_BE_SHARDED = (
+    "stacking arrays that may be sharded differently could add communication. Hold them with reroll.pack"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Setting:
     optimize: Optimize
     runs: int = 1  # how often the graph runs in one call
     in_loop: bool = False  # its inputs and outputs can then be rows of arrays at no cost
+    sharded: bool = False  # XLA will spread it over devices in a way that its types do not show
 
 
 @dataclass
@@ -103,6 +108,8 @@ def _offer(graph: Graph, step: Rolled, setting: Setting) -> _Offer:
     counts = collections.Counter(map(graph.ops.__getitem__, nodes))
     unrolled = sum(op.load.equations * count for op, count in counts.items()) * costs.compile_equation
     base = sum(costs.seconds(op.load) * count for op, count in counts.items())
+    if setting.runs == 1:
+        base += unrolled / costs.compile_equation * costs.unrolled_equation
     if isinstance(step, Loop) and not step.batched:
         rolled = _loop_seconds(step, costs)
     else:
@@ -194,7 +201,9 @@ def _prune(
             continue
         balance = _balance([offer], setting, versus_neighbours=True)
         slower = 0 if setting.optimize == "compile" else max(balance.extra, 0) * setting.runs
-        if setting.optimize != "compile" and balance.copied > setting.costs.spare_bytes:
+        if setting.sharded and any(other is None or other.declined for other in offer.takes):
+            decline(offer, _MAY_BE_SHARDED)
+        elif setting.optimize != "compile" and balance.copied > setting.costs.spare_bytes:
             decline(offer, _too_much_copied(balance))
         elif balance.saved <= 0:
             decline(offer, _no_saving(balance))
@@ -231,7 +240,7 @@ def _trade(balance: _Balance, setting: Setting) -> str | None:
     slowdown = 1 + balance.extra / balance.base
     if slowdown <= _NOISE:
         return None
-    return f"may run {slowdown:.2f}x as long, to save about {balance.saved:.2g} s of compiling"
+    return f"{TRADE} {slowdown:.2f}x as long, to save about {balance.saved:.2g} s of compiling"
 
 
 def _no_saving(balance: _Balance) -> str:

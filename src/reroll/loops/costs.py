@@ -17,7 +17,8 @@ class Costs:
     compile_picking: float  # for each row that becomes a separate array
     call: float
     leaf: float  # for each argument or result of a call
-    equation: float  # the least that one takes in an unrolled program
+    equation: float  # the least that one takes
+    unrolled_equation: float  # what it takes on top, in straight code that runs once and fuses poorly
     kernel: float
     work: float  # one addition of one element
     iteration: float
@@ -26,6 +27,7 @@ class Costs:
     block_bytes: int  # what it should take when done in blocks
     row_bytes: int  # from here on, one iteration keeps the device busy and batching gains nothing
     spare_bytes: int  # the most that may be copied only so that a loop can index it
+    vector_bytes: int  # from here on, elementwise work gains nothing from more iterations at once
     longest_unroll: int
 
     def seconds(self, load: Load) -> float:
@@ -42,7 +44,8 @@ CPU = Costs(
     compile_picking=0.8e-3 if _jax.CPU_REUSES_SLICE_KERNELS else 12e-3,
     call=1e-5,
     leaf=1.2e-6,
-    equation=1e-8,
+    equation=4e-9,
+    unrolled_equation=2.5e-8,
     kernel=1.5e-7,
     work=1e-10,
     iteration=1e-8,
@@ -51,6 +54,7 @@ CPU = Costs(
     block_bytes=1 << 19,
     row_bytes=1 << 15,
     spare_bytes=16 << 20,
+    vector_bytes=64,
     longest_unroll=8,
 )
 
@@ -62,6 +66,7 @@ ACCELERATOR = dataclasses.replace(
     compile_picking=12e-3,
     call=3e-5,
     equation=2e-7,
+    unrolled_equation=0,
     kernel=4e-6,
     work=2e-12,
     iteration=1e-5,
@@ -70,6 +75,7 @@ ACCELERATOR = dataclasses.replace(
     block_bytes=32 << 20,
     row_bytes=8 << 20,
     spare_bytes=64 << 20,
+    vector_bytes=1 << 20,
     longest_unroll=32,
 )
 

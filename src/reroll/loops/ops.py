@@ -36,6 +36,7 @@ class Load:
     kernels: float = 0  # launches that XLA cannot fuse away
     work: float = 0  # in units of one addition of one element
     largest: int = 0  # bytes of its biggest result or intermediate
+    products: bool = False  # whether it has a matrix product
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -44,6 +45,7 @@ class Load:
             times * sum(load.kernels for load in loads),
             times * sum(load.work for load in loads),
             max((load.largest for load in loads), default=0),
+            any(load.products for load in loads),
         )
 
 

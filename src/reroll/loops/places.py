@@ -11,28 +11,21 @@ from reroll.loops.dataflow import Site
 
 @dataclass(frozen=True)
 class LoopPlace:
-    place: Place  # the `for` line; for a library's loop, the user's line that led to it
-    inside: Place | None = None  # the library's own line
-    outer: Place | None = None  # the user's loop around it
-    is_loop: bool = True  # False for the likes of `sum(...)`, whose loop is not in Python
+    place: Place  # the user's innermost `for` line; if there is none, the line that led to the repeats
+    outer: Place | None = None  # the user's loop around that one
+    is_loop: bool = True  # False for the likes of `tree.map`, `sum` and a library's own loop
 
 
-def loop_of(site: Site) -> LoopPlace:
-    frames = [frame for frame in site.frames if is_program_file(frame[0].co_filename) or _maps_tree(frame[0])]
+def loop_of(site: Site) -> tuple[LoopPlace, bool]:
+    """The loop that a site is in, and whether no library's loop lies in between."""
+    frames = [frame for frame in site.frames if is_program_file(frame[0].co_filename)]
     own = [frame for frame in frames if not is_library_file(frame[0].co_filename)] or frames
-    outer_loops = [Place(code.co_filename, line) for code, offset in own for line in _loops_at(code, offset)]
-    for depth, (code, offset) in enumerate(frames):
-        if lines := _loops_at(code, offset):
-            place = Place(code.co_filename, lines[0])
-            if (code, offset) in own and not _maps_tree(code):
-                return LoopPlace(place, outer=next(iter(outer_loops[1:]), None))
-            callers = [frame for frame in frames[depth:] if frame in own and not _maps_tree(frame[0])]
-            return (
-                LoopPlace(_place(callers[0]), None if _maps_tree(code) else place)
-                if callers
-                else LoopPlace(place)
-            )
-    return LoopPlace(_place(own[0]) if own else UNKNOWN, is_loop=False)
+    loops = [(frame, Place(frame[0].co_filename, line)) for frame in own for line in _loops_at(*frame)]
+    if not loops:
+        return LoopPlace(_place(own[0]) if own else UNKNOWN, is_loop=False), True
+    within = site.frames[: site.frames.index(loops[0][0])]
+    direct = not any(_loops_at(*frame) for frame in within)
+    return LoopPlace(loops[0][1], loops[1][1] if loops[1:] else None), direct
 
 
 def assigned_name(site: Site) -> str | None:
@@ -48,10 +41,6 @@ def assigned_name(site: Site) -> str | None:
 
 def _place(frame: Frame) -> Place:
     return Place(frame[0].co_filename, line_at(*frame))
-
-
-def _maps_tree(code: CodeType) -> bool:
-    return code.co_filename.endswith("tree_util.py") and not is_program_file(code.co_filename)
 
 
 def _loops_at(code: CodeType, offset: int) -> list[int]:

@@ -13,6 +13,7 @@ from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
 from reroll.loops.find.chains import as_chain
 from reroll.loops.find.groups import FEWEST_REPEATS, Group, find_groups
+from reroll.loops.find.parts import Splitter
 from reroll.loops.plan import Batch, Carried, Loop, Recalled, Step
 
 _DEEPEST = 4  # times that leftovers are searched again, which keeps the pass linear
@@ -25,6 +26,7 @@ class Planner:
     def __init__(self, graph: Graph, setting: Setting, reorder_sums: bool, notes: dict[Site, str]) -> None:
         self.graph, self.setting, self.reorder_sums, self.notes = graph, setting, reorder_sums, notes
         held = (graph.types[value].nbytes for value in graph.inputs)
+        self.splitter = Splitter(graph)
         self.resident = 0 if setting.in_loop else sum(held)
 
     def plan(self) -> list[Step]:
@@ -46,7 +48,8 @@ class Planner:
             elif group.looped:
                 steps += self._loops(group, depth)
             else:
-                steps.append(Batch(group.nodes))
+                for part in self.splitter.split(group.nodes):
+                    steps += [Batch(part)] if len(part) >= FEWEST_REPEATS else part
         return steps
 
     def _loops(self, group: Group, depth: int) -> list[Step]:
@@ -172,7 +175,7 @@ def _in_order(graph: Graph, steps: list[Step]) -> list[Step]:
         path = [] if root in seen else [(root, needs(root))]
         seen.add(root)
         while path:
-            step, pending = path[-1]
+            pending = path[-1][1]
             if not pending:
                 ordered.append(path.pop()[0])
             elif (needed := pending.pop()) not in seen:

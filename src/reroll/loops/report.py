@@ -1,19 +1,23 @@
 """Telling, for each loop in the user's source, what the plan did with it."""
 
-import collections
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from reroll.loops.choose import TOO_SHORT
+from reroll.graph.source import UNKNOWN, is_library_file
+from reroll.loops.choose import TOO_SHORT, TRADE
 from reroll.loops.dataflow import Family, Graph, Site
 from reroll.loops.decision import Form, LoopDecision
 from reroll.loops.find.groups import FEWEST_REPEATS
-from reroll.loops.ops import Op, Primitive
+from reroll.loops.ops import Op, Windowed
 from reroll.loops.places import LoopPlace, assigned_name, loop_of
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step
 from reroll.loops.rules import OPAQUE, RULES
 
-_IRREGULAR = "its iterations differ in their operations or in static parameters. Pass what varies as an array"
+_LONG = 40  # equations
+_IRREGULAR = (
+    "its iterations differ in their operations, shapes or static parameters. Pass what varies as an array"
+)
 _DONE: dict[Form, str] = {
     "scan": "a scan",
     "reduce": "a reduction",
@@ -23,41 +27,51 @@ _DONE: dict[Form, str] = {
 
 @dataclass
 class _Tally:
-    trips: int = 0
     before: int = 0
     after: int = 0
     computes: bool = False
-    forms: dict[Form, int] = field(
-        default_factory=collections.Counter
-    )  # equations before, by what became of them
     unroll: int = 1
-    sites: dict[Site, None] = field(default_factory=dict)
-    variants: dict[tuple[Site, str], list[Op]] = field(default_factory=lambda: collections.defaultdict(list))
+    forms: Counter[Form] = field(default_factory=Counter)  # equations before, by what became of them
+    sizes: dict[bool, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))  # of its families
+    variants: dict[tuple[Site, str], list[Op]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def trips(self) -> int:
+        """The most times that a good part of its body ran. A library's inner loops count only as a last resort."""
+        sizes = self.sizes[True] or self.sizes[False]
+        usual = [size for size, families in sizes.items() if 4 * families >= sizes.total()]
+        return max(usual or sizes, default=0)
 
 
 def decisions(graph: Graph, steps: Sequence[Step], notes: dict[Site, str]) -> list[LoopDecision]:
     examples = {family: node for node, family in enumerate(graph.families) if family}
-    sizes = collections.Counter(graph.families)
-    calls = collections.Counter[tuple[Site, str]]()
+    sizes = Counter(graph.families)
+    calls = Counter[tuple[Site, str]]()
     for family, node in examples.items():
         calls[family.site, graph.ops[node].name] += family.traced
-    repeated = {site for (site, _), count in calls.items() if count >= FEWEST_REPEATS}
+    repeated = dict.fromkeys(site for (site, _), count in calls.items() if count >= FEWEST_REPEATS)
     places = {site: loop_of(site) for site in repeated}
-    tallies: dict[LoopPlace, _Tally] = collections.defaultdict(_Tally)
+    tallies: dict[LoopPlace, _Tally] = defaultdict(_Tally)
     for family, node in examples.items():
-        if family.site in places:
-            tally, op = tallies[places[family.site]], graph.ops[node]
-            tally.sites[family.site] = None
+        if family.site in places and graph.eqns[node].primitive.name != "unstack":
+            place, direct = places[family.site]
+            tally, op = tallies[place], graph.ops[node]
             tally.variants[family.site, op.name].append(op)
-            if graph.eqns[node].primitive.name != "unstack":
-                tally.before += sizes[family] * op.load.equations + family.absorbed
-                tally.trips = max(tally.trips, family.traced)
-            tally.computes |= type(op) is Primitive and RULES.get(op.name, OPAQUE).work >= 1
-    _count_steps(graph, steps, {site: tallies[place] for site, place in places.items()})
+            tally.before += sizes[family] * op.load.equations + family.absorbed
+            tally.sizes[direct][family.traced] += family.traced > 1
+            tally.computes |= RULES.get(op.name, OPAQUE).work >= 1 and not isinstance(op, Windowed)
+    _count_steps(graph, steps, {site: tallies[place] for site, (place, _) in places.items()})
     made = (
-        _decision(place, tally, notes) for place, tally in tallies.items() if place.is_loop or tally.computes
+        (place, _decision(place, tally, notes), tally) for place, tally in tallies.items() if tally.before
     )
-    return sorted((decision for decision in made if decision.trips >= FEWEST_REPEATS), key=lambda d: d.place)
+    return sorted((item[1] for item in made if _is_worth_telling(*item)), key=lambda decision: decision.place)
+
+
+def _is_worth_telling(where: LoopPlace, decision: LoopDecision, tally: _Tally) -> bool:
+    """Repeats that the user wrote no loop for matter only if they were rolled, or are long."""
+    own = where.place != UNKNOWN and not is_library_file(where.place.file)
+    notable = decision.form != "unrolled" or (own and decision.equations_after >= _LONG)
+    return decision.trips >= FEWEST_REPEATS and ((own and where.is_loop) or (tally.computes and notable))
 
 
 def _count_steps(
@@ -86,28 +100,26 @@ def _count_steps(
 
 
 def _decision(where: LoopPlace, tally: _Tally, notes: dict[Site, str]) -> LoopDecision:
-    note = next((notes[site] for site in tally.sites if notes.get(site, TOO_SHORT) != TOO_SHORT), None)
+    noted = [notes[site] for site, _ in tally.variants if site in notes]
     rolled = [form for form in _DONE if tally.forms[form]]
-    trips = tally.trips
-    ragged, variants = _changing_shape(tally)
+    trips, (ragged, variants) = tally.trips, _changing_shape(tally)
     form: Form = "unrolled"
-    if rolled and tally.forms["unrolled"] <= sum(tally.forms.values()) / 2:
+    if rolled and 2 * tally.forms["unrolled"] <= tally.forms.total():
         form, reason = rolled[0], _DONE[rolled[0]]
         reason += f", unrolled {tally.unroll} times" if tally.unroll > 1 else ""
         reason += ", with its independent part batched" if form != "batch" and "batch" in rolled else ""
-        reason += f"; {note}" if note and note.startswith("may run") else ""
-    elif ragged:
+        reason += next((f"; {note}" for note in noted if note.startswith(TRADE)), "")
+    elif ragged and where.is_loop:
         trips, reason = max(trips, variants), ragged
     elif not tally.after:
         reason = "dropped, since nothing uses its results"
-    elif tally.after <= tally.before / trips * 2 if trips else False:
+    elif tally.after * trips <= 2 * tally.before and trips > FEWEST_REPEATS:
         form, reason = "batch", "computed once, since every iteration does the same"
-    elif note or tally.before < 40 or any(site in notes for site in tally.sites):
-        reason = note or TOO_SHORT
+    elif noted or tally.before < _LONG:
+        reason = next((note for note in noted if note != TOO_SHORT and not note.startswith(TRADE)), TOO_SHORT)
     else:
         trips, reason = max(trips, variants), _IRREGULAR
-    reason += f" (the loop is at {where.inside})" if where.inside else ""
-    reason += f" (trips count the loop at {where.outer} too)" if where.outer else ""
+    reason += f" (trips include those of the loop at {where.outer})" if where.outer else ""
     return LoopDecision(where.place, trips, form, reason, tally.before, tally.after)
 
 

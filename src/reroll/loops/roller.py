@@ -2,9 +2,7 @@
 
 import collections
 import contextlib
-import gc
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
 from reroll.graph.bodies import REWRITABLE, map_bodies
+from reroll.graph.collector import collecting_rarely
 from reroll.graph.source import UNKNOWN, place_of
 from reroll.loops.check import check_plan
 from reroll.loops.choose import Setting
@@ -43,18 +42,6 @@ def survey_loops(jaxpr: ClosedJaxpr) -> list[LoopDecision]:
     return _Roller(Options(), emits=False).run(jaxpr)[1]
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building a big graph makes no garbage, yet has Python search all of it for cycles again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @dataclass
 class _Roller:
     options: Options
@@ -64,7 +51,7 @@ class _Roller:
     done: dict[int, tuple[ClosedJaxpr | None, Any]] = field(default_factory=dict)  # None: unchanged
 
     def run(self, jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[LoopDecision]]:
-        with collector_paused():
+        with collecting_rarely():
             rolled = self._guarded(jaxpr, 1, nested=False)
         return rolled, list(dict.fromkeys(self.decisions))
 
@@ -82,7 +69,7 @@ class _Roller:
         if _may_repeat(jaxpr):
             graph, constants = normalised(jaxpr, self.catalogue)
             notes: dict[Site, str] = {}
-            setting = Setting(current_costs(), self.options.optimize, runs)
+            setting = Setting(current_costs(), self.options.optimize, runs, sharded=self._is_sharded(graph))
             steps = Planner(graph, setting, self.options.reorder_sums, notes).plan()
             found = decisions(graph, steps, notes)
             if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
@@ -98,6 +85,10 @@ class _Roller:
         if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
             return jaxpr
         return _jax.with_equations(jaxpr, eqns)
+
+    def _is_sharded(self, graph: Graph) -> bool:
+        meshes = {kind.aval.sharding.mesh for kind in set(graph.types) if kind and kind.stackable}
+        return self.options.devices > 1 or any(mesh.auto_axes and mesh.size > 1 for mesh in meshes)
 
     def _inside(self, eqn: JaxprEqn, runs: int) -> JaxprEqn:
         name = eqn.primitive.name

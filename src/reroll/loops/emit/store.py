@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from reroll.loops.dataflow import NOBODY, Graph
 
 _MOST_STATIC_PICKS = 4
+_CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,14 @@ def gather_rows(array: Any, index: Any) -> Any:
     numbers = lax.GatherDimensionNumbers(tuple(range(1, array.ndim)), (0,), (0,))
     mode = lax.GatherScatterMode.PROMISE_IN_BOUNDS
     return lax.gather(array, index[:, None], numbers, (1, *array.shape[1:]), mode=mode)
+
+
+def _stack(arrays: list[Any]) -> Any:
+    """XLA takes seconds over one kernel with a thousand operands, but compiles equal small ones once."""
+    if len(arrays) <= 2 * _CHUNK:
+        return jnp.stack(arrays)
+    chunks = [jnp.stack(arrays[start : start + _CHUNK]) for start in range(0, len(arrays), _CHUNK)]
+    return lax.optimization_barrier(lax.concatenate(lax.optimization_barrier(chunks), 0))
 
 
 def row_at(array: Any, index: Any) -> Any:
@@ -111,7 +120,7 @@ class Store:
                 self.put_rows(known, self.graph.table(known))
             if len(known) < len(distinct):
                 traced = [value for value in distinct if value not in self.graph.constants]
-                self.put_rows(traced, jnp.stack([self.get(value) for value in traced]))
+                self.put_rows(traced, _stack([self.get(value) for value in traced]))
         numbers = self._array_of[values]
         masks = ((number, numbers == number) for number in dict.fromkeys(numbers.tolist()))
         return [(mask, Rows(self._arrays[number], self._row_of[values[mask]])) for number, mask in masks]

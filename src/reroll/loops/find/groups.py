@@ -4,9 +4,11 @@ A family that does not depend on itself can be batched. Families that depend on 
 recurrence and need a loop. Work that is too big to batch joins the loop that it was traced in.
 """
 
+import bisect
 import collections
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from reroll.loops.costs import Costs
@@ -15,6 +17,8 @@ from reroll.loops.find.components import strong_components
 from reroll.loops.ops import Read, Write
 
 FEWEST_REPEATS = 3
+_BUSY = 4  # kernel launches
+_NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear
 
 
 @dataclass
@@ -34,7 +38,11 @@ class _Unit:
     before: set["_Unit"] = field(default_factory=set)
     after: list["_Unit"] = field(default_factory=list)
     large: bool = False  # better computed inside a loop, if there is one
-    heavy: bool = False
+    heavy: bool = False  # must be computed inside one
+    busy: bool = False  # has enough work on each iteration that batching would save no overhead
+    wide: bool = False  # fills the vector lanes and fuses, so it costs no more inside a loop
+    fills: bool = False  # may become one array expression, which it could not inside a loop
+    needs_loop: bool = False
     track: "_Track | None" = None
     level: float = 0
 
@@ -42,7 +50,9 @@ class _Unit:
         self.start = min(family[0] for family in self.families)
         self.end = max(family[-1] for family in self.families)
         sizes = [len(family) for family in self.families]
-        self.count = sizes[0] if len(sizes) == 1 else collections.Counter(sizes).most_common(1)[0][0]
+        self.count = (
+            sizes[0] if len(sizes) == 1 else max(collections.Counter(sizes).items(), key=math.prod)[0]
+        )
 
 
 @dataclass(eq=False)
@@ -52,13 +62,13 @@ class _Track:
     first: _Unit
     heavy: bool
 
-    def spans(self, unit: _Unit) -> bool:
+    def overlap(self, unit: _Unit) -> float:
         own = self.first
-        overlap = min(own.end, unit.end) - max(own.start, unit.start)
-        return 2 * overlap >= max(own.end - own.start, unit.end - unit.start)
+        shared = min(own.end, unit.end) - max(own.start, unit.start)
+        return shared / max(own.end - own.start, unit.end - unit.start, 1)
 
     def keeps_step_with(self, unit: _Unit) -> bool:
-        return abs(self.first.count - unit.count) <= 2
+        return abs(self.first.count - unit.count) <= 2 and self.overlap(unit) >= 0.5
 
 
 def find_groups(graph: Graph, nodes: Sequence[int], costs: Costs, resident: int) -> Iterator[Group]:
@@ -67,14 +77,14 @@ def find_groups(graph: Graph, nodes: Sequence[int], costs: Costs, resident: int)
     repeated = [unit for unit in units if unit.recurrent or unit.count >= FEWEST_REPEATS]
     for unit in repeated:
         _weigh(unit, graph, nodes, costs, resident)
-    _assign_tracks(repeated, graph, nodes)
+    _assign_tracks(repeated)
     _absorb_enclosed(units)
     _assign_levels(units)
     merged: dict[object, list[_Unit]] = collections.defaultdict(list)
     for unit in units:
         merged[(unit.track, unit.level) if unit.track else unit].append(unit)
     for members in merged.values():
-        if members[0].track and any(_needs_loop(unit, graph, nodes) for unit in members):
+        if members[0].track and any(unit.needs_loop for unit in members):
             positions = sorted(at for unit in members for family in unit.families for at in family)
             independent = sum(len(unit.families[0]) for unit in members if not unit.recurrent)
             yield Group(
@@ -91,7 +101,7 @@ def _units(graph: Graph, nodes: Sequence[int]) -> list[_Unit]:
     label_of, args, producers = dict(zip(nodes, labels)).get, graph.args, graph.producers
     edges = {(label_of(producers[arg]), label) for node, label in zip(nodes, labels) for arg in args[node]}
     effectful = [label for node, label in zip(nodes, labels) if graph.ops[node].effectful]
-    edges.update(zip(effectful, effectful[1:]))
+    edges.update(itertools.pairwise(effectful))
     members: list[list[int]] = [[] for _ in numbers]
     for at, label in enumerate(labels):
         members[label].append(at)
@@ -127,63 +137,68 @@ def _weigh(unit: _Unit, graph: Graph, nodes: Sequence[int], costs: Costs, reside
             unit.heavy |= len(family) * max(made, read) > resident or (
                 op.load.kernels > 0 and costs.too_big_to_batch(made, len(family))
             )
+    ops = [graph.ops[nodes[family[0]]] for family in unit.families]
+    load = ops[0].load
+    unit.needs_loop = unit.recurrent or unit.heavy or not ops[0].pure
+    unit.fills = not unit.large and all(type(op) is Write for op in ops)
+    # Products are the exception: one big one is far faster than many small ones.
+    unit.busy = load.work * costs.work > _BUSY * costs.kernel and not load.products and load.kernels > 0
+    unit.wide = not load.kernels and load.largest >= costs.vector_bytes
 
 
-def _needs_loop(unit: _Unit, graph: Graph, nodes: Sequence[int]) -> bool:
-    return unit.recurrent or unit.heavy or not graph.ops[nodes[unit.start]].pure
-
-
-def _assign_tracks(repeated: list[_Unit], graph: Graph, nodes: Sequence[int]) -> None:
-    tracks: list[_Track] = []
+def _assign_tracks(repeated: list[_Unit]) -> None:
     by_start = sorted(repeated, key=lambda unit: unit.start)
-    looped = [unit for unit in by_start if _needs_loop(unit, graph, nodes)]
-    waiting = collections.deque(
-        unit for unit in by_start if unit.large and not _needs_loop(unit, graph, nodes)
-    )
-    every: list[_Track] = []
-    for unit in looped:
-        tracks = [track for track in tracks if track.first.end > unit.start]
-        # A light fill becomes one array expression, which it could not inside a loop.
-        alone = not unit.large and all(type(graph.ops[nodes[family[0]]]) is Write for family in unit.families)
-        for track in () if alone else tracks:
-            if track.spans(unit) and (track.keeps_step_with(unit) or (track.heavy and unit.large)):
-                unit.track = track
-                track.heavy |= unit.large
-                break
-        else:
-            unit.track = _Track(unit, unit.large)
-            if not alone:
-                tracks.append(unit.track)
-                every.append(unit.track)
-    for unit in waiting:
-        fitting = (
-            track for track in every if track.spans(unit) and (track.heavy or track.keeps_step_with(unit))
-        )
-        unit.track = next(fitting, None)
-        if unit.track:
-            unit.track.heavy = True
+    tracks: list[_Track] = []
+    running: list[_Track] = []
+    for unit in by_start:
+        if unit.needs_loop:
+            running = [track for track in running if track.first.end > unit.start]
+            unit.track = None if unit.fills else _join(running, unit)
+            if unit.track is None:
+                unit.track = _Track(unit, unit.large)
+                for listed in () if unit.fills else (tracks, running):
+                    listed.append(unit.track)
+    starts = [track.first.start for track in tracks]
+    for unit in by_start:
+        if not unit.needs_loop and (unit.large or unit.busy):
+            near = bisect.bisect(starts, unit.start)
+            unit.track = _join(tracks[max(near - _NEAREST, 0) : near + _NEAREST], unit)
+
+
+def _join(tracks: list[_Track], unit: _Unit) -> _Track | None:
+    for track in tracks:
+        if track.keeps_step_with(unit) or (track.heavy and unit.large and track.overlap(unit) >= 0.8):
+            track.heavy |= unit.large
+            return track
+    return None
 
 
 def _absorb_enclosed(units: list[_Unit]) -> None:
-    """Batching small work between two big parts of a loop would store all that crosses between them."""
+    """Batching work between two parts of a loop splits it, and stores all that crosses between them."""
 
-    def reached(ordered: list[_Unit], neighbours: str) -> dict[_Unit, set[_Track]]:
+    any_large = any(unit.large for unit in units)
+
+    def takes(track: _Track, unit: _Unit) -> bool:
+        if unit.count == 1:  # such as the first step of a sum, which differs from the others
+            return track.heavy and track.first.start <= unit.start <= track.first.end
+        return (track.heavy and track.overlap(unit) >= 0.5) or (unit.wide and track.keeps_step_with(unit))
+
+    def reached(
+        ordered: list[_Unit], neighbours: Callable[[_Unit], Iterable[_Unit]]
+    ) -> dict[_Unit, set[_Track]]:
         found: dict[_Unit, set[_Track]] = {}
         for unit in ordered:
-            if unit.track is None and unit.count > 1:
-                near = [
-                    {other.track} if other.track else found.get(other, ())
-                    for other in getattr(unit, neighbours)
-                ]
-                found[unit] = {
-                    track for tracks in near for track in tracks if track.heavy and track.spans(unit)
-                }
+            if unit.track is None and (unit.count > 1 or any_large):
+                near = ({other.track} if other.track else found.get(other, ()) for other in neighbours(unit))
+                found[unit] = {track for tracks in near for track in tracks if takes(track, unit)}
         return found
 
-    if any(unit.large for unit in units):
-        upstream, downstream = reached(units, "before"), reached(units[::-1], "after")
-        for unit, tracks in upstream.items():
-            unit.track = min(tracks & downstream[unit], key=lambda track: track.first.start, default=None)
+    upstream, downstream = (
+        reached(units, lambda unit: unit.before),
+        reached(units[::-1], lambda unit: unit.after),
+    )
+    for unit, tracks in upstream.items():
+        unit.track = min(tracks & downstream[unit], key=lambda track: track.first.start, default=None)
 
 
 def _assign_levels(units: list[_Unit]) -> None:

@@ -50,12 +50,13 @@ def by_period(graph: Graph, nodes: Sequence[int]) -> Runs | None:
     kinds = np.array([numbers.setdefault(ops[node], len(numbers)) for node in nodes])
     shapes, nearest = [], []
     for at, node in enumerate(nodes):
-        reach = [at - position.get(producers[arg], at) for arg in args[node]]
-        shapes.append(numbers.setdefault((ops[node], *reach), len(numbers)))
-        nearest += [(at, distance) for distance in reach if distance]
+        distances = [at - position.get(producers[arg], at) for arg in args[node]]
+        shapes.append(numbers.setdefault((ops[node], *distances), len(numbers)))
+        nearest += [(at, distance) for distance in distances if distance]
     tokens, edges = np.array(shapes), np.array(nearest).reshape(-1, 2)
     distinct = len({graph.families[node] for node in nodes})
-    candidates = [_runs(tokens, kinds, period, distinct) for period in _likely_periods(tokens)]
+    reach = int(edges[:, 1].max(initial=0))
+    candidates = [_runs(tokens, kinds, period, distinct, reach) for period in _likely_periods(tokens)]
     best = min((runs for runs in candidates if runs.spans), key=lambda runs: runs.size, default=None)
     if best is None:
         return None
@@ -69,7 +70,7 @@ def by_period(graph: Graph, nodes: Sequence[int]) -> Runs | None:
     if (
         lags.size
         and lags.min() > 1
-        and (wide := _runs(tokens, kinds, best.period * lags.min(), distinct)).spans
+        and (wide := _runs(tokens, kinds, best.period * lags.min(), distinct, reach)).spans
     ):
         return Runs(wide.period, wide.spans, best.size)
     return best
@@ -90,32 +91,33 @@ def _likely_periods(tokens: np.ndarray) -> list[int]:
     return sorted(period for period in periods if 2 * period <= len(tokens))
 
 
-def _runs(tokens: np.ndarray, kinds: np.ndarray, period: int, distinct: int) -> Runs:
+def _runs(tokens: np.ndarray, kinds: np.ndarray, period: int, distinct: int, reach: int) -> Runs:
     repeats = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
     starts, stops = np.flatnonzero(repeats[1:] != repeats[:-1]).reshape(-1, 2).T
     long = stops - starts >= period
-    starts, stops = starts[long].tolist(), (stops[long] + period).tolist()
-    spans, covered, free = [], 0, 0
-    for start, stop, limit in zip(starts, stops, [*starts[1:], len(tokens)]):
-        # The first iterations take from outside what the others carry, which a loop's start does too.
-        start = max(start, free)
-        stop = max(stop, start)
-        alike = (
-            kinds[free:start] == kinds[free + period : start + period] if start + period <= len(kinds) else []
-        )
-        if len(spans) == 0 or start - free <= 2 * period:
-            start -= _leading(alike[::-1])
-        if len(starts) == 1:
-            stop += _leading(kinds[stop:limit] == kinds[stop - period : limit - period])
-        count = (stop - start) // period
-        if count >= 2 and (count - 1) * period > _LOOP_SIZE // 4:
-            spans.append((start, count))
-            covered, free = covered + count * period, start + count * period
-    # A long period is an outer loop, whose body will shrink in turn.
+    # A long period is an outer loop, whose body will shrink in turn. So will a long leftover.
     body = min(period, 2 * distinct + _LOOP_SIZE) + _LOOP_SIZE + period / len(tokens)
-    return Runs(period, spans, len(tokens) - covered + len(spans) * body)
+    spans, size, free = [], 0.0, 0
+    for start, stop in zip(starts[long].tolist(), (stops[long] + period).tolist()):
+        start = max(start, free)
+        if stop - start < 2 * period:
+            continue
+        # The first iterations take from outside what the others carry, which a loop's start does too.
+        low = max(free, start - period - (0 if spans else reach))
+        start -= _leading((kinds[low:start] == kinds[low + period : start + period])[::-1])
+        if len(tokens) - stop <= period:
+            stop += _leading(kinds[stop:] == kinds[stop - period : len(kinds) - period])
+        count = (stop - start) // period
+        if (count - 1) * period > _LOOP_SIZE // 4:
+            spans.append((start, count))
+            size, free = size + body + _leftover(start - free, body), start + count * period
+    return Runs(period, spans, size + _leftover(len(tokens) - free, body))
 
 
-def _leading(flags: np.ndarray | list[bool]) -> int:
+def _leftover(length: int, body: float) -> float:
+    return min(length, body + length / 16)
+
+
+def _leading(flags: np.ndarray) -> int:
     """How many of `flags` are true before the first that is not."""
     return int(np.argmin(np.append(flags, False)))

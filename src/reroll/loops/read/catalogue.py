@@ -113,7 +113,7 @@ class Catalogue:
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:
             work = rule.work * _elements(eqn, (*results, *operands), operands)
-            load = Load(1, 0 if rule.fusible else 1, work, largest)
+            load = Load(1, 0 if rule.fusible else 1, work, largest, name == "dot_general")
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
         return Primitive(name, results, load, pure, bool(eqn.effects))

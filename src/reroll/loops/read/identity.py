@@ -82,7 +82,7 @@ class Identities:
         try:
             return self.key(cell.cell_contents, held_by_jax)
         except ValueError:  # not assigned yet
-            return "object", id(cell)
+            return "empty" if held_by_jax else ("object", id(cell))
 
 
 def _is_jax_own(definition: Any) -> bool:

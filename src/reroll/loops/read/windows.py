@@ -130,7 +130,8 @@ def _unstack(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
         return None
     axis, shape = eqn.params["axis"], reader.graph.types[args[0]].shape
     sizes, starts, rows = (*shape[:axis], 1, *shape[axis + 1 :]), [0] * len(shape), []
-    for starts[axis] in range(shape[axis]):
+    for row in range(shape[axis]):
+        starts[axis] = row
         rows.append(_read(reader, eqn, args[0], starts, sizes, (axis,), result))
     reader.unstacked.update(rows)
     return rows
