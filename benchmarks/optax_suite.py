@@ -20,7 +20,8 @@ def outcomes(launcher, arguments):
         command = [sys.executable, *launcher, "-m", "pytest", *options, f"--junitxml={report}", "--pyargs"]
         subprocess.run([*command, *arguments], cwd=folder, env=os.environ | {"REROLL_CACHE_DIR": folder})
         cases = ElementTree.parse(report).iter("testcase")
-        return {f"{case.get('classname')}::{case.get('name')}": outcome_of(case) for case in cases}
+        # Counted, because names repeat across modules.
+        return Counter((f"{case.get('classname')}::{case.get('name')}", outcome_of(case)) for case in cases)
 
 
 def outcome_of(case):
@@ -29,11 +30,12 @@ def outcome_of(case):
 
 def main(arguments):
     plain, installed = outcomes([], arguments), outcomes(["-m", "reroll", "run"], arguments)
-    different = sorted(name for name in plain | installed if plain.get(name) != installed.get(name))
-    for name in different:
-        print(f"{name}: {plain.get(name)} without reroll, {installed.get(name)} with it")
-    print(f"{len(plain)} tests {dict(Counter(plain.values()))}, {len(different)} different")
-    return 1 if different or "passed" not in plain.values() else 0
+    for side, only in (("without", plain - installed), ("with", installed - plain)):
+        for name, outcome in only:
+            print(f"{name}: {outcome} only {side} reroll")
+    totals = Counter(outcome for _, outcome in plain.elements())
+    print(f"{plain.total()} tests {dict(totals)}, {(plain - installed).total()} different")
+    return 0 if plain == installed and totals["passed"] else 1
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from reroll.calls.pack import is_packed
 from reroll.calls.repack import Repacker
 from reroll.calls.shardings import constrain
 from reroll.calls.skeleton import HOLE, join
-from reroll.calls.split import Split, StaticHistory, first_change, split_rejected, split_result, split_self
+from reroll.calls.split import Split, StaticHistory, first_change, split_rejected, split_self
 from reroll.calls.tracing import Key, argument_name, keyed, positional_names, unkeyed, wraps
 
 _SHARDINGS = ("in_shardings", "out_shardings")
@@ -139,7 +139,7 @@ class Boundary:
         result = repacker.repack(result)
         if splits:
             kinds = (type(values[key]) for key in selves)
-            result = split_result(result, tuple(kind for kind in kinds if kind not in (tuple, list, dict)))
+            result = split_rejected(result, tuple(kind for kind in kinds if kind not in (tuple, list, dict)))
         return constrain(result, self.jit_options.get("out_shardings")) if variant.constrained else result
 
     def _name(self, key: Key) -> str:

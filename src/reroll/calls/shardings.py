@@ -17,19 +17,29 @@ def constrain(tree: Any, shardings: Any) -> Any:
     """`tree` placed as `shardings` says, which is a prefix of it as for `jax.jit`."""
     if shardings is None:
         return tree
+    if isinstance(tree, Split):
+        return _constrain_split(tree, shardings)
     if is_packed(tree) and not is_packed(shardings):
         return constrain(tree, _for_buffers(tree, shardings))
     if jax.tree_util.all_leaves([shardings]):
         if jax.tree_util.all_leaves([tree]):
             return _place(tree, shardings) if isinstance(tree, jax.Array) else tree
-        return jax.tree.map(lambda node: constrain(node, shardings), tree, is_leaf=is_packed)
-    if isinstance(tree, Split):
-        original = tree.join()
-        placed = jax.tree.leaves(constrain(original, shardings))
-        changes = dict(zip(map(id, jax.tree.leaves(original)), placed))
-        return jax.tree.map(lambda array: changes.get(id(array), array), tree)
+        return jax.tree.map(
+            lambda node: constrain(node, shardings), tree, is_leaf=lambda node: node is not tree
+        )
     return jax.tree.map(
         lambda part, node: constrain(node, part), shardings, tree, is_leaf=lambda node: node is not shardings
+    )
+
+
+def _constrain_split(split: Split, shardings: Any) -> Split:
+    original = split.join()
+    leaves = jax.tree.leaves(original)
+    placed = dict(zip(map(id, leaves), jax.tree.leaves(constrain(original, shardings))))
+    # The arrays inside a plain object are not leaves, so only a sharding for the whole reaches them.
+    whole = shardings if jax.tree_util.all_leaves([shardings]) else None
+    return jax.tree.map(
+        lambda array: placed[id(array)] if id(array) in placed else constrain(array, whole), split
     )
 
 

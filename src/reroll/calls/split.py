@@ -51,11 +51,15 @@ def split_self(value: Any) -> Split:
     return Split(splitter.arrays, splitter.split(value), True)
 
 
-def split_rejected(value: Any) -> Any:
-    """`value` with the leaves that `jax.jit` rejects made static; `value` itself if it has none."""
+def split_rejected(value: Any, self_kinds: tuple[type, ...] = ()) -> Any:
+    """`value` with the leaves that `jax.jit` rejects made static; `value` itself if it has none.
+
+    An instance of one of `self_kinds`, which a method returns as its updated `self`, is split as `self` is.
+    """
     if isinstance(value, jax.Array):
         return value
-    leaves, treedef = jax.tree_util.tree_flatten(value)
+    is_self = (lambda node: isinstance(node, self_kinds)) if self_kinds else None
+    leaves, treedef = jax.tree_util.tree_flatten(value, is_self)
     accepted = list(map(_is_for_jax, map(type, leaves)))
     if all(accepted):
         return value
@@ -76,22 +80,8 @@ def _is_for_jax(kind: type) -> bool:
     return issubclass(kind, numbers | abstract) or hasattr(kind, "__array__")
 
 
-def split_result(result: Any, self_kinds: tuple[type, ...]) -> Any:
-    """`result` with static leaves set aside, and any updated `self` split as the argument was."""
-
-    def split(node: Any) -> Any:
-        return split_self(node) if isinstance(node, self_kinds) else split_rejected(node)
-
-    return jax.tree.map(split, result, is_leaf=lambda node: isinstance(node, self_kinds))
-
-
 def join_result(result: Any) -> Any:
-    if isinstance(result, jax.Array):
-        return result
-    leaves, treedef = jax.tree_util.tree_flatten(result, is_leaf=lambda node: type(node) is Split)
-    if Split not in map(type, leaves):
-        return result
-    return jax.tree.unflatten(treedef, [leaf.join() if type(leaf) is Split else leaf for leaf in leaves])
+    return result.join() if type(result) is Split else result
 
 
 def first_change(before: Split, value: Any) -> str | None:
