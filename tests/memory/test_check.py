@@ -8,7 +8,7 @@ from memory.tiling_support import assert_agree, normal
 
 import reroll
 from reroll.errors import RewriteWarning
-from reroll.memory import emit, inference, rewrite, signatures
+from reroll.memory import attempt, inference, plan, signatures
 
 X = normal(101)
 
@@ -45,7 +45,8 @@ def test_an_operand_left_whole(monkeypatch):
 
 
 def test_a_lost_remainder(monkeypatch):
-    monkeypatch.setattr(rewrite, "spans_of", lambda tiling: [spans[:1] for spans in emit.spans_of(tiling)])
+    spans = plan.Tiling.spans.fget
+    monkeypatch.setattr(plan.Tiling, "spans", property(lambda tiling: [along[:1] for along in spans(tiling)]))
     assert_caught(lambda x: grid(x).sum(), "do not cover")
 
 
@@ -53,10 +54,10 @@ def test_a_loop_whose_body_mixes_what_is_cut(monkeypatch):
     def smoothed(x):
         return lax.fori_loop(0, 2, lambda _, a: a - a.max(0), grid(x)).sum()
 
+    def both(atom):
+        return list(range(atom.aval.ndim))
+
     def trusting(eqn, infer=inference._infer):
-        both = lambda atom: (
-            list(range(atom.aval.ndim))[-2:] if atom.aval.ndim == 2 else [None] * atom.aval.ndim
-        )
         bodies = infer(eqn).bodies
         return signatures.Signature(list(map(both, eqn.invars)), list(map(both, eqn.outvars)), bodies=bodies)
 
@@ -65,5 +66,5 @@ def test_a_loop_whose_body_mixes_what_is_cut(monkeypatch):
 
 
 def test_an_internal_error(monkeypatch):
-    monkeypatch.setattr(rewrite, "plan_tilings", lambda *_: 1 / 0)
+    monkeypatch.setattr(attempt, "plan_tilings", lambda *_: 1 / 0)
     assert_caught(lambda x: grid(x).sum(), "ZeroDivisionError")

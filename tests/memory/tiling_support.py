@@ -33,7 +33,7 @@ def run(closed, args):
 
 
 def tile_above(big, fn, *args, devices=1):
-    """The traced program, the same with every array over `big` bytes tiled if it can be, and the decisions."""
+    """The traced program, the same with arrays over `big` bytes tiled, and the decisions."""
     traced = jax.make_jaxpr(fn)(*args)
     attempt = Attempt(big, devices, "test")
     return traced, attempt.tile(_jax.in_basic_primitives(traced)), attempt.decisions

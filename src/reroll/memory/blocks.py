@@ -62,7 +62,7 @@ class _Load:
         self.peaks: dict[Mask, float] = {}
         self.runs = [math.inf] * len(sizes)  # the elements in a row that one step along each axis moves
         biggest = 0
-        for step in (inner for step in steps for inner in step.nested()):
+        for step in (inner for outer in steps for inner in outer.nested()):
             for var, cuts in (*step.reads(), *step.writes()):
                 mask, size = tuple(map(bool, cuts)), bytes_of(var.aval)
                 self.traffic[mask] = self.traffic.get(mask, 0) + size

@@ -99,9 +99,9 @@ def _check_axis(step: Step, operands: list[Cut | None], results: list[Cut | None
     if not goals:
         _require(not reduced, step, "it is merged over an axis that it lacks")
         return
+    _require(all(goal is not None for goal, _ in goals), step, "it mixes the elements along a cut")
     _require(len(goals) == 1, step, "its arrays are cut along different dimensions")
     ((goal, _),) = goals
-    _require(goal is not None, step, "it mixes the elements of a dimension that is cut")
     _require(reduced == isinstance(goal, Folded), step, "a reduction over blocks is misjudged")
     _require(reduced or all(results), step, "a result is whole though an operand is cut")
     _require(any(operands) or eqn.primitive.name in ("broadcast_in_dim", "iota"), step, "no operand is cut")

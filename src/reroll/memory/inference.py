@@ -1,5 +1,6 @@
 """The signature of any equation: from the table, or for control flow inferred from its bodies."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -58,10 +59,9 @@ def _infer(eqn: JaxprEqn) -> Signature:
         for result in eqn.outvars:
             for one, other in zip(_dims(bodies[0].outvars[0]), _dims(result)):
                 classes.join(one, other)
-    outside = [*eqn.invars, *eqn.outvars]
     inside = [[*body.consts, *body.invars, *(v for e in body.eqns for v in e.outvars)] for body in bodies]
     distinct = [_join_equation(classes, inner) for body in bodies for inner in body.eqns]
-    distinct += [_dims(atom) for atoms in (outside, *inside) for atom in atoms]
+    distinct += map(_dims, itertools.chain(eqn.invars, eqn.outvars, *inside))
     for nodes in distinct:
         roots = list(map(classes.find, nodes))
         for root in roots:

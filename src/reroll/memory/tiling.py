@@ -57,8 +57,8 @@ def _fit_or_keep(jaxpr: ClosedJaxpr, options: Options) -> Fit:
         where = "".join(f"{place_of(eqn)}: " for _, eqn in heapq.nlargest(1, sizes, key=lambda pair: pair[0]))
         unmet = "" if options.memory_limit is None else ", and memory_limit is not enforced"
         warnings.warn(
-            f"{where}tiling failed, so the program is kept as traced{unmet}: {type(error).__name__}: {error}. "
-            "This is a fault in reroll; the results are not affected.",
+            f"{where}tiling failed, so the program is kept as traced{unmet}: "
+            f"{type(error).__name__}: {error}. This is a fault in reroll; the results are not affected.",
             RewriteWarning,
             stacklevel=2,
         )
