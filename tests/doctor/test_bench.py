@@ -53,7 +53,11 @@ def test_side_by_side_with_numpy():
 
 
 def test_functions_of_one_name_are_told_apart():
-    assert list(reroll.bench([lambda: 1, lambda: 1, int], budget=0)) == ["<lambda> (1)", "<lambda> (2)", "int"]
+    assert list(reroll.bench([lambda: 1, lambda: 1, int], budget=0)) == [
+        "<lambda> (1)",
+        "<lambda> (2)",
+        "int",
+    ]
 
 
 def test_arguments_survive_donation_and_mutation():
@@ -74,7 +78,9 @@ def test_a_function_that_always_compiles_is_pointed_out():
 def test_the_call_at_which_compiling_pays_off():
     blank = reroll.bench(int, budget=0)["int"]
     rows = (("plain", 2.0, 2.0), ("quick", 10.0, 1.0), ("slow", 10.0, 3.0))
-    comparison = Comparison([dataclasses.replace(blank, name=n, first_call=first, run=run) for n, first, run in rows])
+    comparison = Comparison(
+        [dataclasses.replace(blank, name=n, first_call=first, run=run) for n, first, run in rows]
+    )
     assert comparison.pays_off("quick") == 9  # 10 + 8 * 1 == 9 * 2
     assert comparison.pays_off("slow") is None
     assert comparison.pays_off("quick", against="slow") == 1

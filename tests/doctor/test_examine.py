@@ -19,7 +19,14 @@ X = np.ones(4, np.float32)
 
 def patchable():
     private = [vars(owner)[name] for owner, name in _jax.observation_points().values()]
-    return [*private, time.time, perf_counter, np.asarray, _jax.after_cached_call.value, threading.active_count()]
+    return [
+        *private,
+        time.time,
+        perf_counter,
+        np.asarray,
+        _jax.after_cached_call.value,
+        threading.active_count(),
+    ]
 
 
 def test_everything_is_put_back_even_after_an_error():
@@ -101,6 +108,13 @@ def test_nan_checks_keep_working():
             log(-X)
 
 
+def test_a_failing_analysis_loses_nothing_else(monkeypatch):
+    monkeypatch.setattr("reroll.doctor.diagnose.memory.largest_array", lambda jaxpr: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"), examine() as report:
+        jax.jit(lambda x: x + 1)(X).at[0].set(1)
+    assert [item.kind for item in report.findings] == ["discarded-update"]
+
+
 def test_nesting_is_refused():
     with examine(), pytest.raises(RuntimeError, match="already watching"), examine():
         pass
@@ -113,7 +127,8 @@ from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()
 shell.display_formatter.formatters["text/html"].enabled = True
 shell.run_cell("import jax; from reroll.doctor import examine").raise_error()
-shell.run_cell("with examine() as report:\\n  for _ in range(5):\\n    jax.jit(lambda x: x < 1)(1)").raise_error()
+cell = "with examine() as report:\\n  for _ in range(5):\\n    jax.jit(lambda x: x < 1)(1)"
+shell.run_cell(cell).raise_error()
 print(shell.display_formatter.format(shell.user_ns["report"], include=["text/html"])[0]["text/html"])
 """
     html = subprocess.run([sys.executable, "-c", session], capture_output=True, text=True, check=True).stdout

@@ -13,7 +13,7 @@ FAULTY = "import jax.numpy as jnp\nx = jnp.ones(3)\nx.at[0].set(2)\n"
 
 @pytest.fixture
 def lint(tmp_path, monkeypatch, capsys):
-    """Save files, lint their folder, and return the exit status and the `file:line:col: kind` of each line."""
+    """Save files, lint their folder, and return the status and each `file:line:col: kind`."""
     monkeypatch.chdir(tmp_path)
 
     def run(files, *paths):
@@ -29,7 +29,9 @@ def lint(tmp_path, monkeypatch, capsys):
 
 def notebook(*cells):
     code = [{"cell_type": "code", "source": cell.splitlines(keepends=True)} for cell in cells]
-    return json.dumps({"cells": [{"cell_type": "markdown", "source": "x.at[0].set(1)"}, *code], "nbformat": 4})
+    return json.dumps(
+        {"cells": [{"cell_type": "markdown", "source": "x.at[0].set(1)"}, *code], "nbformat": 4}
+    )
 
 
 def test_the_exit_status_tells_findings_from_none(lint):
@@ -44,7 +46,9 @@ def test_the_exit_status_tells_findings_from_none(lint):
         FAULTY.replace("\n", "\r\n").encode(),
         FAULTY.replace("\n", "\r").encode(),
         FAULTY.replace("jnp\n", "jnp  # \f\u2028\n").encode(),
-        FAULTY.replace("import jax.numpy as jnp", "# coding: latin-1").replace("(3)", "(3)  # \xe9").encode("latin-1"),
+        FAULTY.replace("import jax.numpy as jnp", "# coding: latin-1")
+        .replace("(3)", "(3)  # \xe9")
+        .encode("latin-1"),
     ],
 )
 def test_scripts_as_people_save_them(lint, saved):
@@ -56,7 +60,13 @@ def test_columns_count_characters(lint):
 
 
 def test_a_file_that_cannot_be_read_does_not_stop_the_rest(lint):
-    files = {"a.py": "x = 1\ndef f(:\n", "b.py": b"\xff\x00", "c.ipynb": "[1", "d.ipynb": "[]", "e.py": FAULTY}
+    files = {
+        "a.py": "x = 1\ndef f(:\n",
+        "b.py": b"\xff\x00",
+        "c.ipynb": "[1",
+        "d.ipynb": "[]",
+        "e.py": FAULTY,
+    }
     assert lint(files, *files, "missing.py") == (
         2,
         [
@@ -102,7 +112,7 @@ def test_import_aliases(lint, imports, jit):
         "from numba import jit\nwhile True:\n    jit(lambda x: x)(1)",
         "from jax import jit\ndef f(jit):\n    while True:\n        jit(lambda x: x)(1)",
         "import jax\nwhile True:\n    if f is None:\n        f = jax.jit(lambda x: x)\n        f(1)",
-        "import jax\nfor r in rates:\n    f = jax.jit(lambda x: x * r)\n    for _ in range(999):\n        f(1)",
+        "import jax\nfor r in rates:\n    f = jax.jit(lambda x: x * r)\n    while r:\n        f(1)",
         "def kernel(out_ref):\n    out_ref.at[0].set(1)",
         "import jax\ncounts = jax.new_ref(x)\ncounts.at[0].set(1)",
         "with pytest.raises(IndexError):\n    x.at[9].set(1)",

@@ -10,14 +10,14 @@ import pytest
 from reroll.doctor import examine
 
 MARKUP = "</pre></code><script>document.title = 'ran'</script><img src=x> &amp; {{ 7 * 7 }} θ"
-SCRIPT = f'''\
+SCRIPT = f"""\
 import functools, jax, jax.numpy as jnp
 @functools.partial(jax.jit, static_argnums=1)
 def spread(x, label):
     return jnp.sin(x[:, None] - x) @ jnp.stack([x, x], 1)
 for i in range(5):
     spread(jnp.ones(600), f"<b>{{i}}")  # {MARKUP}
-'''
+"""
 
 
 class Document(HTMLParser):

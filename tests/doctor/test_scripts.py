@@ -1,6 +1,6 @@
 """Many spellings of each fault, and healthy programs that resemble them.
 
-A file in `scripts/` holds several programs, each after a line `# %% name`. The line at fault ends with
+A file in `scripts/` holds several programs, each after a line `# %% name`. A line at fault ends with
 `# kind`, then `, lint` if the linter must find it too, then `: words` that the report must hold.
 """
 
@@ -15,6 +15,8 @@ from reroll.doctor import examine
 from reroll.doctor.lint import lint
 from reroll.doctor.lint.flow import Flow
 from reroll.doctor.lint.source import read_source
+
+pytestmark = pytest.mark.filterwarnings("error:reroll doctor")
 
 PRELUDE = """\
 import time
@@ -42,32 +44,23 @@ def saved(text, folder):
     return path
 
 
-def culprit(text):
-    mark = MARK.search(text)
-    return mark, (mark["kind"], text.count("\n", 0, mark.start()) + 1)
-
-
 def linted(path):
     return [(problem.kind, problem.node.lineno) for problem in lint(Flow(read_source(path)))]
 
 
 @pytest.mark.parametrize("text", list(scripts("compiles", "traffic", "crashes")))
-def test_the_fault_is_the_only_finding(text, tmp_path):
-    mark, expected = culprit(text)
+def test_the_fault_is_all_that_is_found(text, tmp_path):
+    marks = {(mark["kind"], text.count("\n", 0, mark.start()) + 1): mark for mark in MARK.finditer(text)}
     path = saved(text, tmp_path)
-    crash = (
-        pytest.raises((TypeError, IndexError))
-        if mark["kind"] == "concrete-tracer"
-        else contextlib.nullcontext()
-    )
+    crash = pytest.raises((TypeError, IndexError)) if "concrete-tracer" in text else contextlib.nullcontext()
     with crash, examine() as report:
         runpy.run_path(str(path))
-    assert [(item.kind, item.line) for item in report.findings] == [expected], report
-    (found,) = report.findings
-    assert found.file == str(path)
-    for word in (mark["words"] or "").split():
-        assert word in found.cause + found.remedy
-    assert linted(path) == ([expected] if mark["lint"] else [])
+    assert {(item.kind, item.line) for item in report.findings} == set(marks) != set(), report
+    for item in report.findings:
+        assert item.file == str(path)
+        for word in (marks[item.kind, item.line]["words"] or "").split():
+            assert word in item.cause + item.remedy
+    assert linted(path) == [fault for fault, mark in marks.items() if mark["lint"]]
 
 
 @pytest.mark.parametrize("text", list(scripts("healthy")))

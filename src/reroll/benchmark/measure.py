@@ -140,11 +140,11 @@ def _listening(phases: dict[str, float]) -> Iterator[None]:
     """Add the seconds that JAX spends in each phase to `phases`."""
     spans: list[tuple[str, float, float]] = []
 
-    def listen(event: str, start: float, end: float, **_: Any) -> None:
+    def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event in _PHASES:
-            while spans and spans[-1][1] >= start:  # it was part of this one
+            while spans and spans[-1][1] >= start_time:  # it was part of this one
                 spans.pop()
-            spans.append((_PHASES[event], start, end))
+            spans.append((_PHASES[event], start_time, end_time))
 
     jax.monitoring.register_event_time_span_listener(listen)
     try:

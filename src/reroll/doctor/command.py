@@ -54,7 +54,7 @@ class _Visit:
         elif self._interrupted and not self._published:
             self._published = True
             _publish(self._examination.report_so_far(KeyboardInterrupt()), *self._files)
-            tell("XLA cannot be interrupted. The program stops when it is done, or now if you press Ctrl-C again.")
+            tell("waiting for XLA, which cannot be interrupted. Press Ctrl-C again to kill the program.")
         else:
             self._interrupted |= pressed
 

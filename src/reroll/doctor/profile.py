@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from reroll.doctor.diagnose import diagnose
-from reroll.doctor.diagnose.programs import LineMemory, memory_by_line
+from reroll.doctor.diagnose.memory import LineMemory
 from reroll.doctor.finding import Finding
 from reroll.doctor.observe import Observation
 from reroll.doctor.observe.builds import PHASES, Build, Phase
@@ -89,5 +89,4 @@ def fill(profile: Profile, seen: Observation, error: BaseException | None) -> No
             FunctionTime(*key, sum(build.reached("compile") for build in builds), *seconds)
         )
     profile.functions.sort(key=lambda item: -item.seconds)
-    profile.memory = memory_by_line(seen.builds)
-    profile.findings = diagnose(seen, profile.memory, error)
+    profile.findings, profile.memory = diagnose(seen, error)

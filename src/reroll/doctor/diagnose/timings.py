@@ -138,13 +138,13 @@ def _includes_compile(
     if len({timing.line_of(build.stack) for build in builds}) >= _WHOLE_PROGRAM and not slowest.is_own:
         return
     total = sum(item.seconds for item in repeats)
-    compiling = sum(build.seconds() for found in compiled for build in found)
+    compiling = min(sum(build.seconds() for found in compiled for build in found), total)
     if compiling >= total * (_COMPILE_SHARE if slowest.is_own else _EAGER_COMPILE_SHARE):
         cause = (
-            f"Of the {format_seconds(total)} that the program measured, {format_seconds(min(compiling, total))} "
+            f"Of the {format_seconds(total)} that the program measured, {format_seconds(compiling)} "
             f"went on tracing and compiling `{slowest.name}`."
         )
-        yield finding("timing-includes-compile", timing.line_of(slowest.stack), cause, min(compiling, total))
+        yield finding("timing-includes-compile", timing.line_of(slowest.stack), cause, compiling)
 
 
 def _is_meant_to_compile(timing: _Timing) -> bool:

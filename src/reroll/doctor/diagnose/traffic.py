@@ -56,7 +56,9 @@ def _unseen_syncs(activity: Activity, sources: Sources) -> Iterator[Finding]:
     for place in {place_in(calls.stack) for calls in activity.calls.values() if calls.count >= _MANY_WAITS}:
         for problem in sources.problems("host-sync", place.file):
             site, loops = Place(place.file, problem.node.lineno), sources.flow(place.file).loops(problem.node)
-            if site not in watched and any(loop.lineno <= place.line <= (loop.end_lineno or 0) for loop in loops[:1]):
+            if site not in watched and any(
+                loop.lineno <= place.line <= (loop.end_lineno or 0) for loop in loops[:1]
+            ):
                 yield finding("host-sync", site, problem.cause, 0.0)
 
 

@@ -127,7 +127,7 @@ def _static_arguments(flow: Flow, jit: Jit, call: ast.Call) -> dict[str, ast.AST
 
 
 def _follows(flow: Flow, node: ast.AST, counter: str) -> bool:
-    """Whether `node` takes another value for each value of `counter`, as `i + 1` does and `i % 2` does not."""
+    """Whether `node` differs for each value of `counter`, as `i + 1` does and `i % 2` does not."""
     pending, seen = [node], set()
     while pending:
         if spelling(node := pending.pop()) == counter:

@@ -14,6 +14,7 @@ CONTROL_FLOW = {f"jax.lax.{name}" for name in ("cond", "switch", "scan", "while_
 _TRANSFORMS = {"grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian", "checkpoint"}
 _TRANSFORMS |= {"remat", "partial", "Partial", "filter_grad", "filter_value_and_grad", "filter_vmap"}
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_PASSING_ON = ("enumerate", "reversed", "tqdm.tqdm")
 _FEW_TRIPS = 5
 
 Loop = ast.For | ast.While | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -117,9 +118,8 @@ class Flow(Names):
 
     def trips(self, loop: Loop) -> int | None:
         iterable = self.value(_iterable(loop) or loop)
-        if isinstance(iterable, ast.Call) and iterable.args:
-            if self.callee(iterable) in ("enumerate", "reversed", "tqdm.tqdm"):
-                iterable = self.value(iterable.args[0])
+        if isinstance(iterable, ast.Call) and iterable.args and self.callee(iterable) in _PASSING_ON:
+            iterable = self.value(iterable.args[0])
         if isinstance(iterable, ast.List | ast.Tuple):
             return len(iterable.elts) or None  # an empty list is filled later
         if not isinstance(iterable, ast.Call) or self.callee(iterable) not in ("range", "tqdm.trange"):

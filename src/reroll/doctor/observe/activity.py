@@ -13,17 +13,16 @@ import numpy as np
 from reroll import _jax
 from reroll.doctor.lint.values import UPDATES
 from reroll.doctor.observe.builds import BuildLog, code_of, function_name, is_own, name_in
-from reroll.doctor.observe.patch import wrap
-from reroll.doctor.observe.pending import Poller
+from reroll.doctor.observe.patch import harmless, wrap
+from reroll.doctor.observe.pending import ARRAY, Poller
 from reroll.doctor.observe.stack import Stack, frame_dropping_result, user_stack
 
 MANY_LEAVES = 150
-_ARRAY = _jax.observation_points()["fetch"][0]
 
 # Recording an event can cost as much as a small operation. So when the allowance is spent the probes
 # come off, until the next tick adds to it, and the tallies become lower bounds.
-_ALLOWANCE = 30_000.0
-_ALLOWANCE_A_TICK = 200
+_ALLOWANCE = 20_000.0
+_ALLOWANCE_A_TICK = 100
 
 
 @dataclass(frozen=True)
@@ -105,8 +104,8 @@ class Activity:
             wrap(probes, *points["block"], self._block)
             wrap(probes, *points["block_all"], self._block)
             # NumPy reads an array on the CPU through its buffer, which Python 3.11 cannot intercept.
-            if hasattr(_ARRAY, "__buffer__"):
-                wrap(probes, _ARRAY, "__buffer__", self._fetch)
+            if hasattr(ARRAY, "__buffer__"):
+                wrap(probes, ARRAY, "__buffer__", self._fetch)
             else:
                 wrap(probes, np, "asarray", self._convert)
                 wrap(probes, np, "array", self._convert)
@@ -145,6 +144,7 @@ class Activity:
         self._dispatch(name, build is None or build.is_own, None, args, result)
         return result
 
+    @harmless
     def _dispatch(self, name: str, own: bool, jitted: Any, args: Any, result: Any) -> None:
         stack = user_stack()
         self._dispatched[own] += 1
@@ -152,7 +152,11 @@ class Activity:
         if self.last_result is not None:
             self.last_result[own] = result
         if (calls := self.calls.get((stack[:1], name))) is None:
-            sizes = [getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(args)] if own else []
+            sizes = (
+                [leaf.nbytes if type(leaf) in (ARRAY, np.ndarray) else 0 for leaf in jax.tree.leaves(args)]
+                if own
+                else []
+            )
             calls = self.calls[stack[:1], name] = Calls(stack, leaves=len(sizes), bytes=sum(sizes))
         calls.count += 1
         if own and calls.code is None:
@@ -165,7 +169,7 @@ class Activity:
         self._spend()
 
     def _convert(self, convert: Any, *args: Any, **kwargs: Any) -> Any:
-        if args and type(args[0]) is _ARRAY:
+        if args and type(args[0]) is ARRAY:
             return self._wait(False, convert, args, kwargs)
         self._allowance -= 0.1
         if self._allowance <= 0:

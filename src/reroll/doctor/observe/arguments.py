@@ -37,7 +37,8 @@ def describe_arguments(
         parameters = inspect.signature(fn).parameters.values()
         names = [item.name for item in parameters if item.kind <= item.POSITIONAL_OR_KEYWORD]
     described: dict[Aspect, Value] = {}
-    for key, value in (*enumerate(args), *kwargs.items()):
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    for key, value in given:
         name = key if isinstance(key, str) else names[key] if key < len(names) else f"argument {key}"
         if static is not None and key in static:
             described.update([_static(name, value)])

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
 from reroll.doctor.observe.arguments import Aspect, Value, describe_arguments
-from reroll.doctor.observe.patch import wrap
+from reroll.doctor.observe.patch import harmless, wrap
 from reroll.doctor.observe.pending import Pending
 from reroll.doctor.observe.stack import Stack, library_entry, user_stack
 from reroll.graph.source import is_program_file
@@ -141,8 +141,13 @@ class BuildLog:
     def _trace_jit(self, trace: Any, *call: Any) -> Any:
         if self.is_building():
             return trace(*call)
-        fn, args, kwargs, static = _jax.traced_call(*call)
-        build = self._new(function_name(fn))
+        build = self._new(function_name(call[0]))
+        self._describe(build, *_jax.traced_call(*call))
+        with self._span(build, "trace"):
+            return trace(*call)
+
+    @harmless
+    def _describe(self, build: Build, fn: Any, args: Any, kwargs: Any, static: set[Any]) -> None:
         build.is_own, build.code = is_own(fn), code_of(fn)
         if build.is_own and build.name not in CONTROL_FLOW:
             build.maker, build.wrapper = self._wrappers.get(id(fn), (None, 0))
@@ -158,8 +163,6 @@ class BuildLog:
                 build.arguments = describe_arguments(wrapped, given, entry.f_locals.get("kwargs", {}), None)
                 build.code = code_of(wrapped)
                 build.arguments[Aspect("function", "")] = Value(hash(wrapped), build.name)
-        with self._span(build, "trace"):
-            return trace(*call)
 
     def _trace_body(self, trace: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Eager control flow traces its bodies first, and only then goes through `jit`."""
@@ -184,7 +187,7 @@ class BuildLog:
         self.latest[name] = build
         return build
 
-    def _on_start(self, event: str, _: float, fun_name: Any = "", **__: Any) -> None:
+    def _on_start(self, event: str, value: float, fun_name: Any = "", **_: Any) -> None:
         if (phase := _EVENTS.get(event)) is None:
             return
         if self.is_building():

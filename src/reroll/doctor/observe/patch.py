@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +26,23 @@ class StandIn:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__name__}",)
+
+
+def warn_of_bug(error: Exception) -> None:
+    message = f"reroll doctor: a bug in reroll leaves the report incomplete: {error!r}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def harmless(record: Callable[..., None]) -> Callable[..., None]:
+    """For code that handles the program's own objects: its failure must not become the program's."""
+
+    def guarded(*args: Any) -> None:
+        try:
+            record(*args)
+        except Exception as error:
+            warn_of_bug(error)
+
+    return guarded
 
 
 def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:

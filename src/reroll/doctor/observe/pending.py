@@ -8,6 +8,10 @@ from typing import Any
 
 import jax
 
+from reroll import _jax
+
+ARRAY: type = _jax.observation_points()["fetch"][0]  # neither a tracer nor a wrapper of keys
+
 _POLL = 0.002
 _PATIENCE_AT_EXIT = 2.0
 
@@ -39,8 +43,7 @@ class Poller:
 
     def watch(self, result: Any) -> Pending | None:
         """Follow `result` until it is ready; None if it already is."""
-        leaves = (leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array))
-        running = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer) and _is_running(leaf)]
+        running = [leaf for leaf in jax.tree.leaves(result) if type(leaf) is ARRAY and _is_running(leaf)]
         if not running:
             return None
         # The results of one call become ready together, so hold on to the smallest only.

@@ -1,6 +1,7 @@
-"""Findings about the compiled programs themselves, from the passes' own analyses."""
+"""Memory by line and its findings, from the memory pass's own estimate."""
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,15 +10,11 @@ import humanize
 from reroll.doctor.finding import Finding, finding
 from reroll.doctor.observe.builds import Build, BuildLog
 from reroll.doctor.observe.stack import is_user_file, place_in
-from reroll.graph.bodies import count_equations
-from reroll.graph.source import Place
-from reroll.loops import roll_loops
+from reroll.graph.source import Place, place_of
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.estimate import estimate
-from reroll.options import Options
+from reroll.memory.flat import Flat, flat_bodies, flatten
 
-# A loop is reported if it passes either pair of limits: trips, and equations.
-_LONG_LOOPS = ((20, 200), (8, 3000))
 _SHOWN_BYTES = 1_000_000
 _BIG_BYTES = 128_000_000
 _BIG_RATIO = 8  # to the program's largest argument or result
@@ -33,41 +30,17 @@ class LineMemory:
     size: int  # bytes
     interface: int  # bytes of the largest array that goes in or comes out
     seconds: float  # that its program's first run took
+    origin: Place | None = None  # the line that first reaches the size, though XLA may not store its result
 
 
-def unrolled_loops(log: BuildLog) -> Iterator[Finding]:
-    by_call: dict[tuple[object, str], list[Build]] = defaultdict(list)
-    for build in log.all:
-        by_call[build.stack[:1], build.name].append(build)
-    for builds in by_call.values():
-        sizes = {build: sum(map(count_equations, build.jaxprs)) for build in builds}
-        largest = max(builds, key=sizes.__getitem__)
-        if sizes[largest] < _LONG_LOOPS[0][1]:
-            continue
-        equations: Counter[Place] = Counter()
-        trips: Counter[Place] = Counter()
-        for jaxpr in largest.jaxprs:
-            for loop in roll_loops(jaxpr, Options())[1]:
-                equations[loop.place] += loop.equations_before  # a gradient has two runs of one loop
-                trips[loop.place] = max(trips[loop.place], loop.trips)
-        for place, count in equations.items():
-            if any(trips[place] >= least and count >= size for least, size in _LONG_LOOPS):
-                cause = (
-                    f"Tracing `{largest.name}` unrolled {trips[place]:,} iterations of this loop into "
-                    f"{count:,} operations, each of which is compiled."
-                )
-                share = min(count / sizes[largest], 1.0)
-                yield finding("unrolled-loop", place, cause, share * sum(build.seconds() for build in builds))
-
-
-def memory_by_line(log: BuildLog) -> list[LineMemory]:
+def memory_by_line(log: BuildLog) -> Iterator[LineMemory]:
     """Largest first."""
     found = [*_inside_programs(log), *_between_eager_operations(log)]
     largest: dict[Place, LineMemory] = {}
     for line in sorted(found, key=lambda line: -line.size):
         if line.size >= _SHOWN_BYTES:
             largest.setdefault(line.place, line)
-    return list(largest.values())
+    yield from largest.values()
 
 
 def big_intermediates(memory: list[LineMemory]) -> Iterator[Finding]:
@@ -78,10 +51,12 @@ def big_intermediates(memory: list[LineMemory]) -> Iterator[Finding]:
             by_function[line.function].append(line)
     for lines in by_function.values():
         line = min(lines, key=lambda line: (-line.size, line.place))
-        cause = (
-            f"This line makes a {line.type} of {humanize.naturalsize(line.size)}, although no input or "
-            f"result is larger than {humanize.naturalsize(line.interface)}."
-        )
+        array = f"{line.type} of {humanize.naturalsize(line.size)}"
+        if line.origin is not None and line.origin != line.place:
+            cause = f"This line spreads its operands out, to the {array} that {line.place} then stores."
+            yield finding("big-intermediate", line.origin, cause, line.seconds)
+        largest = humanize.naturalsize(line.interface)
+        cause = f"This line makes a {array}, although no input or result is larger than {largest}."
         yield finding("big-intermediate", line.place, cause, line.seconds)
 
 
@@ -108,7 +83,21 @@ def _inside_programs(log: BuildLog) -> Iterator[LineMemory]:
                     if build.is_own and is_user_file(buffer.place.file)
                     else place_in(build.stack)
                 )
-                yield LineMemory(place, build.name, buffer.type, buffer.size, interface, _first_run(build))
+                is_big = build.is_own and buffer.size >= _BIG_BYTES
+                origin = _first_reaching(math.prod(buffer.shape), flatten(jaxpr)) if is_big else None
+                yield LineMemory(
+                    place, build.name, buffer.type, buffer.size, interface, _first_run(build), origin
+                )
+
+
+def _first_reaching(elements: int, flat: Flat) -> Place | None:
+    for eqn in flat.eqns:
+        inside = (_first_reaching(elements, body) for body in flat_bodies(eqn))
+        if place := next(filter(None, inside), None):
+            return place
+        if any(getattr(var.aval, "size", 0) >= elements for var in eqn.outvars):
+            return place_of(eqn)
+    return None
 
 
 def _between_eager_operations(log: BuildLog) -> Iterator[LineMemory]:
