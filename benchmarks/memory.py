@@ -2,7 +2,7 @@
 
     python benchmarks/memory.py                  # every case, under a 128 MB limit
     python benchmarks/memory.py kernel_sum       # one of them
-    python benchmarks/memory.py bellman_40gb     # too big for jax.jit
+    python benchmarks/memory.py bellman_40gb     # a 40 GB grid, with reroll.jit alone
 
 Each contender runs in a fresh process. "Measured" is how far its resident memory rose, after compiling,
 while the program ran. Linux only.
@@ -12,6 +12,7 @@ import argparse
 import multiprocessing
 import re
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ import numpy as np
 from tabulate import tabulate
 
 import reroll
+from reroll.errors import RewriteWarning
 
 
 def normal(*shape):
@@ -91,6 +93,7 @@ def resident(field):
 
 
 def contend(case, contender, limit):
+    warnings.simplefilter("error", RewriteWarning)  # never fall back to a program that does not fit
     fn, by_hand, args = (CASES | BY_NAME_ONLY)[case]()
     jitted = {
         "jax.jit": jax.jit(fn),
@@ -121,11 +124,11 @@ def main():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for case in options.cases:
             reference = None
-            for contender in ("by hand", "reroll.jit", *(["jax.jit"] if case in CASES else [])):
+            for contender in ("by hand", "reroll.jit", "jax.jit") if case in CASES else ("reroll.jit",):
                 result, run, *sizes = pool.submit(contend, case, contender, options.memory_limit).result()
                 reference = reference or (result, run)
                 np.testing.assert_allclose(result, reference[0], 1e-3, 1e-4 * abs(result).max())
-                rows.append((case, contender, run, run / reference[1], *sizes))
+                rows.append((case, contender, run, run / reference[1] if case in CASES else None, *sizes))
     titles = "case", "contender", "run s", "run / by hand", "estimate MB", "XLA's figure MB", "measured MB"
     print(tabulate(rows, titles, "github", floatfmt=".2f"))
 

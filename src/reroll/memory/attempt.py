@@ -18,7 +18,7 @@ from reroll.memory.cuts import count_tiles, tile_shape
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.decision import TileDecision
 from reroll.memory.emit import run_tiled
-from reroll.memory.flat import flatten
+from reroll.memory.flat import aval_of, flatten
 from reroll.memory.gain import why_no_gain
 from reroll.memory.plan import Tiling, plan_tilings
 from reroll.memory.recompute import recomputing
@@ -73,9 +73,11 @@ class Attempt:
             (step.eqn, *tile) for step in tiling.steps for tile in step.writes() if tile[0] in flow.costly
         ]
         eqn, var, cuts = max(tiles, key=lambda entry: bytes_of(entry[1].aval))
-        shape, count = var.aval.shape, count_tiles(tiling.sizes, blocks)
+        shape, count = aval_of(var).shape, count_tiles(tiling.sizes, blocks)
         tile, reason = tile_shape(shape, cuts, blocks), objection or self.reason
-        self.decisions.append(TileDecision(place_of(eqn), var.aval.dtype.name, shape, tile, count, reason))
+        self.decisions.append(
+            TileDecision(place_of(eqn), aval_of(var).dtype.name, shape, tile, count, reason)
+        )
         return objection is None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from reroll.memory.buffers import bytes_of
 from reroll.memory.cuts import Cuts, count_tiles
+from reroll.memory.flat import aval_of
 from reroll.memory.inference import strides_of
 from reroll.memory.steps import Step
 
@@ -69,7 +70,7 @@ class _Load:
                 if any(cuts) or var in step.eqn.outvars:
                     self.peaks[mask] = max(self.peaks.get(mask, 0), size)
                 if size >= biggest and any(cuts):
-                    biggest, self.runs = size, _runs(var.aval.shape, cuts)
+                    biggest, self.runs = size, _runs(aval_of(var).shape, cuts)
             if step.eqn.primitive.name == "top_k":
                 self._make_room_for(step.eqn.params["k"], step.reduced)
 

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from reroll.graph.bind import bind
 from reroll.memory.control import replay
 from reroll.memory.cuts import Window
-from reroll.memory.flat import Flat, read
+from reroll.memory.flat import Flat, aval_of, read
 from reroll.memory.steps import Step
 
 _SHAPE_PARAMS = {
@@ -49,7 +49,7 @@ def _iota(step: Step, tiles: Sequence[Any], window: Window) -> list[Any]:
     if not window.along(dim, cuts):
         return _resized(step, tiles, window)
     shape = window.shape(var.aval, cuts)
-    positions = window.to_whole(lax.iota(jnp.int32, shape[dim]), dim, cuts).astype(var.aval.dtype)
+    positions = window.to_whole(lax.iota(jnp.int32, shape[dim]), dim, cuts).astype(aval_of(var).dtype)
     return [lax.broadcast_in_dim(positions, shape, [dim], out_sharding=step.eqn.params["sharding"])]
 
 
@@ -83,7 +83,7 @@ def _scatter(step: Step, tiles: Sequence[Any], window: Window) -> list[Any]:
     window_dims, collapsed, indexed, batch, _ = step.eqn.params["dimension_numbers"]
     if not any(cut and cut.dim in indexed for cut in step.operands[0]):
         return bind(step.eqn, tiles)
-    widths = (step.eqn.invars[2].aval.shape[dim] for dim in window_dims)
+    widths = (aval_of(step.eqn.invars[2]).shape[dim] for dim in window_dims)
     sizes = [1 if dim in (*collapsed, *batch) else next(widths) for dim in range(table.ndim)]
     clip = step.eqn.params["mode"] == lax.GatherScatterMode.CLIP
     return bind(step.eqn, [table, _into_tile(step, indices, sizes, clip, window), rows], **_UNORDERED)
@@ -99,7 +99,7 @@ _UNORDERED = {
 
 def _into_tile(step: Step, indices: Any, sizes: Sequence[int], clip: bool, window: Window) -> Any:
     """Indices into a whole table, as indices into its tile."""
-    shape, columns = step.eqn.invars[0].aval.shape, []
+    shape, columns = aval_of(step.eqn.invars[0]).shape, []
     for column, dim in enumerate(step.eqn.params["dimension_numbers"][2]):
         index, last = indices[..., column], shape[dim] - sizes[dim]
         # Narrowed to just past the end first, so that a huge unsigned index cannot turn negative.

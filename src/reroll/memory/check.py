@@ -14,6 +14,7 @@ from reroll import _jax
 from reroll.errors import CheckError
 from reroll.graph.source import place_of
 from reroll.memory.cuts import Cut, Cuts
+from reroll.memory.flat import aval_of
 from reroll.memory.routes import Folded, route
 from reroll.memory.steps import Step
 
@@ -62,7 +63,7 @@ def _check_step(step: Step, sizes: Sequence[int]) -> None:
         _require(
             all(cut.size == size for cut, size in zip(cuts, sizes) if cut), step, "an axis has two sizes"
         )
-        _require(_are_digits(atom.aval.shape, cuts), step, "its cuts do not divide an array")
+        _require(_are_digits(aval_of(atom).shape, cuts), step, "its cuts do not divide an array")
     if step.bodies:
         _check_control_flow(step, sizes)
         return
@@ -106,7 +107,7 @@ def _check_axis(step: Step, operands: list[Cut | None], results: list[Cut | None
     _require(reduced or all(results), step, "a result is whole though an operand is cut")
     _require(any(operands) or eqn.primitive.name in ("broadcast_in_dim", "iota"), step, "no operand is cut")
     for position, (atom, cut) in enumerate(zip(eqn.invars, operands)):
-        feeds = any(n > 1 and route(eqn, position, dim) == goal for dim, n in enumerate(atom.aval.shape))
+        feeds = any(n > 1 and route(eqn, position, dim) == goal for dim, n in enumerate(aval_of(atom).shape))
         _require(feeds == bool(cut), step, "an operand is whole though it runs along the cut")
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from reroll import _jax
 from reroll.graph.source import Place, place_of
 from reroll.memory.buffers import Lifetime, bytes_of, lifetimes
-from reroll.memory.flat import Flat, flat_bodies, flatten
+from reroll.memory.flat import Flat, aval_of, flat_bodies, flatten
 
 # Arrays that an operation allocates for itself, as a multiple of its largest operand or result.
 _WORKSPACE = {"top_k": 2, "sort": 1, "cumsum": 1, "cumprod": 1, "random_bits": 4}
@@ -62,7 +62,7 @@ def _largest(place: Place, entries: list[_Found]) -> Buffer:
     size, flat, life = entries[0]
     equals = [entry.life for entry in entries if entry.size == size and entry.flat is flat]
     copies = max(_held([(1, each) for each in equals]).values())
-    aval, operation = life.var.aval, flat.eqns[life.first].primitive.name
+    aval, operation = aval_of(life.var), flat.eqns[life.first].primitive.name
     return Buffer(place, aval.shape, aval.dtype.name, size, operation, copies)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jax.core import ShapedArray
 from jax.extend.core import DropVar, JaxprEqn, Literal, Var
 from jax.sharding import Sharding
 
@@ -37,6 +38,11 @@ class Flat:
 
 def read(values: dict[Var, Any], atoms: Sequence[Any]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+
+def aval_of(atom: Any) -> ShapedArray:
+    """The type of a value that is known to be an array."""
+    return atom.aval
 
 
 def variables(atoms: Sequence[Any]) -> list[Var]:

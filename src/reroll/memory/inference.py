@@ -8,7 +8,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from reroll.memory.control import crossings, is_control_flow
-from reroll.memory.flat import flat_bodies
+from reroll.memory.flat import aval_of, flat_bodies
 from reroll.memory.signatures import SIGNATURES, Labels, Signature
 
 _WHOLE = "whole"  # the class of the dimensions that cannot be cut
@@ -88,7 +88,7 @@ def _join_equation(classes: _Classes, eqn: JaxprEqn) -> list[Hashable]:
     atoms = [*eqn.invars, *eqn.outvars]
     labels: list[Any] = [[None] * len(_dims(atom)) for atom in atoms]
     if signature and signature.row_major:
-        labels = [list(zip(strides_of(atom.aval.shape), atom.aval.shape)) for atom in atoms]
+        labels = [list(zip(strides_of(aval_of(atom).shape), aval_of(atom).shape)) for atom in atoms]
         labels = [
             [label if all(label in each for each in labels) else None for label in own] for own in labels
         ]

@@ -13,6 +13,7 @@ from reroll.graph.bind import bind
 from reroll.memory.blockwise import gather_hits, run_step
 from reroll.memory.buffers import shards_of
 from reroll.memory.cuts import Cuts, Window
+from reroll.memory.flat import aval_of
 from reroll.memory.steps import Step
 
 Parts = list[Any]
@@ -53,13 +54,13 @@ class Accumulate(Fold):
     """Sums and products. Narrow floats accumulate in 32 bits: 256 + 1 is 256 in bfloat16."""
 
     def types(self, step: Step) -> list[Any]:
-        aval = step.eqn.outvars[0].aval
+        aval = aval_of(step.eqn.outvars[0])
         narrow = jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
         return [aval.update(dtype=jnp.dtype("float32"), weak_type=False) if narrow else aval]
 
     def part(self, step: Step, tiles: Sequence[Any], window: Window, is_first: Any) -> Parts:
         name, dtype = step.eqn.primitive.name, self.types(step)[0].dtype
-        if dtype != step.eqn.outvars[0].aval.dtype:
+        if dtype != aval_of(step.eqn.outvars[0]).dtype:
             if name == "dot_general":
                 return bind(step.eqn, tiles, preferred_element_type=dtype)
             if name != "scatter-add":
@@ -77,7 +78,7 @@ class Best(Merge):
 
     def types(self, step: Step) -> list[Any]:
         index = step.eqn.outvars[0].aval
-        return [index, index.update(dtype=step.eqn.invars[0].aval.dtype)]
+        return [index, index.update(dtype=aval_of(step.eqn.invars[0]).dtype)]
 
     def part(self, step: Step, tiles: Sequence[Any], window: Window, is_first: Any) -> Parts:
         (dim,), (index,) = step.eqn.params["axes"], run_step(step, tiles, window)
@@ -164,7 +165,7 @@ def collector_of(sink: Step) -> Collect:
     merge = _MERGES[sink.eqn.primitive.name]
     if sink.across and sink.keeps_shards_apart:
         axis, shards = next(iter(sink.across.items()))
-        spec = sink.eqn.invars[0].aval.sharding.spec[sink.dims(axis)[0]]
+        spec = aval_of(sink.eqn.invars[0]).sharding.spec[sink.dims(axis)[0]]
         return PerShard(merge, axis, shards, spec)
     return merge
 

@@ -10,7 +10,7 @@ from reroll.memory.blocks import CACHED_TILE, Blocks, choose_blocks
 from reroll.memory.buffers import bytes_of
 from reroll.memory.cuts import Cut, Span
 from reroll.memory.dataflow import Dataflow
-from reroll.memory.flat import variables
+from reroll.memory.flat import aval_of, variables
 from reroll.memory.region import Region, covers
 from reroll.memory.steps import Step, most_shards, space_of
 
@@ -129,7 +129,7 @@ def _axes_of(flow: Dataflow, index: int, digits: dict[Var, set[Cut]]) -> Iterato
     eqn, signature = flow.eqns[index], flow.signature(index)
     for position, atom in enumerate((*eqn.invars, *eqn.outvars)) if signature else ():
         cuts = set(digits.get(atom, ())) if isinstance(atom, Var) else set()
-        for dim, length in enumerate(atom.aval.shape):
+        for dim, length in enumerate(aval_of(atom).shape):
             cuts.add(Cut(dim, 1, length // most_shards(atom.aval, dim, flow.devices)))
         for cut in cuts:
             space = space_of(signature, position, atom.aval, (cut,))  # type: ignore[arg-type]
@@ -145,6 +145,6 @@ def _find_digits(flow: Dataflow) -> dict[Var, set[Cut]]:
         if merges and eqn.outvars[0] in flow.lazy:
             steps = (flow.step(index, (axis,)) for axis in list(_axes_of(flow, index, digits)))
             for var, (cut,) in (tile for step in steps if step for tile in step.writes()):
-                if cut and cut.size < var.aval.shape[cut.dim]:
+                if cut and cut.size < aval_of(var).shape[cut.dim]:
                     digits.setdefault(var, set()).add(cut)
     return digits

@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from reroll.memory.buffers import ELEMENTWISE
+from reroll.memory.flat import aval_of
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ def route(eqn: JaxprEqn, position: int, dim: int) -> Route:
     if name in _IN_PLACE:
         return dim
     if name in _RESIZING:
-        lengths = {atom.aval.shape[dim] for atom in (*eqn.invars, *eqn.outvars) if atom.aval.shape}
+        lengths = {aval_of(atom).shape[dim] for atom in (*eqn.invars, *eqn.outvars) if aval_of(atom).shape}
         return dim if len(lengths) == 1 else None
     if name in _PER_KEY:
         keys = eqn.outvars[0] if name in ("random_wrap", "random_seed") else eqn.invars[0]
-        return dim if dim < keys.aval.ndim and "fry" in keys.aval.dtype.name else None
+        return dim if dim < aval_of(keys).ndim and "fry" in aval_of(keys).dtype.name else None
     if name in _FOLDING:
         return Folded(dim) if dim in params["axes"] else _closing_up(dim, params["axes"])
     if name in _RUNNING:
@@ -76,13 +77,13 @@ def _dot(eqn: JaxprEqn, side: int, dim: int) -> Route:
         return Folded(summed[side].index(dim))
     if dim in batch[side]:
         return batch[side].index(dim)
-    before = eqn.invars[0].aval.ndim - len(summed[0]) if side else len(batch[0])
+    before = aval_of(eqn.invars[0]).ndim - len(summed[0]) if side else len(batch[0])
     return before + dim - sum(other < dim for other in summed[side] + batch[side])
 
 
 def _gather(eqn: JaxprEqn, position: int, dim: int) -> Route:
     numbers, width = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    per_index = [d for d in range(eqn.outvars[0].aval.ndim) if d not in numbers.offset_dims]
+    per_index = [d for d in range(aval_of(eqn.outvars[0]).ndim) if d not in numbers.offset_dims]
     if position == 1:
         return per_index[dim] if dim < len(per_index) else None
     if dim in numbers.operand_batching_dims:
@@ -90,13 +91,13 @@ def _gather(eqn: JaxprEqn, position: int, dim: int) -> Route:
     if dim in numbers.start_index_map:
         return Folded(dim) if width[dim] == 1 else None
     offset = _closing_up(dim, [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims])
-    is_full = width[dim] == eqn.invars[0].aval.shape[dim]
+    is_full = width[dim] == aval_of(eqn.invars[0]).shape[dim]
     return numbers.offset_dims[offset] if is_full and offset is not None else None
 
 
 def _scatter(eqn: JaxprEqn, position: int, dim: int) -> Route:
     numbers = eqn.params["dimension_numbers"]
-    table, indices, updates = (atom.aval.shape for atom in eqn.invars)
+    table, indices, updates = (aval_of(atom).shape for atom in eqn.invars)
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windowed = [d for d in range(len(table)) if d not in dropped]
     if position == 0:

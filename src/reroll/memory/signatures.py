@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax.lax import GatherScatterMode
 
 from reroll.memory.buffers import ELEMENTWISE
-from reroll.memory.flat import Flat
+from reroll.memory.flat import Flat, aval_of
 
 Labels = list[int | None]  # a label for each dimension; None where the whole dimension is needed
 
@@ -29,7 +29,7 @@ def _shapes(atoms: Any) -> list[tuple[int, ...]]:
 
 def _aligned(eqn: JaxprEqn, whole: Collection[int] = ()) -> Signature:
     """Dimension d of every array goes with dimension d of the others, unless `whole` or broadcast."""
-    full = eqn.outvars[0].aval.shape
+    full = aval_of(eqn.outvars[0]).shape
 
     def labels(shape: tuple[int, ...]) -> Labels:
         return [None if d in whole or size != full[d] else d for d, size in enumerate(shape)]
@@ -52,26 +52,26 @@ def _pad(eqn: JaxprEqn) -> Signature:
 
 
 def _dropping(eqn: JaxprEqn, dims: Collection[int], reduced: bool) -> Signature:
-    every = range(eqn.invars[0].aval.ndim)
+    every = range(aval_of(eqn.invars[0]).ndim)
     operand: Labels = [d if reduced or d not in dims else None for d in every]
     return Signature([operand], [[d for d in every if d not in dims]] * len(eqn.outvars))
 
 
 def _stack(eqn: JaxprEqn) -> Signature:
-    every: Labels = list(range(eqn.invars[0].aval.ndim))
+    every: Labels = list(range(aval_of(eqn.invars[0]).ndim))
     axis = eqn.params["axis"]
     return Signature([every] * len(eqn.invars), [[*every[:axis], None, *every[axis:]]])
 
 
 def _top_k(eqn: JaxprEqn) -> Signature:
-    every: Labels = list(range(eqn.invars[0].aval.ndim))
+    every: Labels = list(range(aval_of(eqn.invars[0]).ndim))
     return Signature([every], [[None if d == eqn.params["axis"] else d for d in every]] * 2)
 
 
 def _broadcast(eqn: JaxprEqn) -> Signature:
     shape, dims = eqn.params["shape"], eqn.params["broadcast_dimensions"]
     operand: Labels = [
-        int(d) if size == shape[d] else None for d, size in zip(dims, eqn.invars[0].aval.shape)
+        int(d) if size == shape[d] else None for d, size in zip(dims, aval_of(eqn.invars[0]).shape)
     ]
     return Signature([operand], [list(range(len(shape)))])
 
@@ -89,7 +89,9 @@ def _transpose(eqn: JaxprEqn) -> Signature:
 def _reshape(eqn: JaxprEqn) -> Signature | None:
     if eqn.params["dimensions"] is not None:
         return None
-    return Signature([[0] * eqn.invars[0].aval.ndim], [[0] * eqn.outvars[0].aval.ndim], row_major=True)
+    return Signature(
+        [[0] * aval_of(eqn.invars[0]).ndim], [[0] * aval_of(eqn.outvars[0]).ndim], row_major=True
+    )
 
 
 def _dot(eqn: JaxprEqn) -> Signature:
@@ -141,7 +143,7 @@ def _scatter(eqn: JaxprEqn) -> Signature | None:
 
 def _per_key(eqn: JaxprEqn) -> Signature | None:
     """Random operations on an array of keys. Only threefry treats each key of a batch on its own."""
-    keys = [atom.aval for atom in (*eqn.invars, *eqn.outvars) if atom.aval.dtype.name == "key<fry>"]
+    keys = [aval_of(atom) for atom in (*eqn.invars, *eqn.outvars) if aval_of(atom).dtype.name == "key<fry>"]
     if not keys:
         return None
     if eqn.primitive.name == "random_fold_in":
@@ -152,7 +154,7 @@ def _per_key(eqn: JaxprEqn) -> Signature | None:
 
 
 def _bitcast(eqn: JaxprEqn) -> Signature | None:
-    return _aligned(eqn) if eqn.invars[0].aval.ndim == eqn.outvars[0].aval.ndim else None
+    return _aligned(eqn) if aval_of(eqn.invars[0]).ndim == aval_of(eqn.outvars[0]).ndim else None
 
 
 REDUCTIONS = [f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or", "xor")]
