@@ -9,7 +9,7 @@ import numpy as np
 from reroll.loops.costs import Costs
 from reroll.loops.dataflow import NOBODY, Graph
 from reroll.loops.ops import Load
-from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, columns, is_join
+from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, columns, used_apart
 from reroll.options import Optimize
 
 CALLS_TO_PAY_FOR = 1000
@@ -161,8 +161,7 @@ def _connect(graph: Graph, offers: list[_Offer], singles: list[int], setting: Se
     for offer in offers:
         for column in columns(graph, offer.step):
             flow(column, offer)
-    apart = (arg for node in singles if not is_join(graph, node) for arg in graph.args[node])
-    flow([*apart, *(() if setting.in_loop else graph.outputs)], None)
+    flow([*used_apart(graph, singles), *(() if setting.in_loop else graph.outputs)], None)
 
 
 def _balance(offers: Sequence[_Offer], setting: Setting, versus_neighbours: bool = False) -> _Balance:

@@ -117,3 +117,9 @@ def columns(graph: Graph, step: Step) -> list[Sequence[int]]:
             return [column for column in every if column.count(column[0]) < len(column)]
         case _:
             return [graph.args[step]] if is_join(graph, step) else []
+
+
+def used_apart(graph: Graph, steps: Sequence[Step]) -> list[int]:
+    """The values that the unrolled steps take one by one."""
+    singles = (step for step in steps if isinstance(step, int) and not is_join(graph, step))
+    return [arg for node in singles for arg in graph.args[node]]

@@ -26,7 +26,7 @@ class Planner:
     def __init__(self, graph: Graph, setting: Setting, reorder_sums: bool, notes: dict[Site, str]) -> None:
         self.graph, self.setting, self.reorder_sums, self.notes = graph, setting, reorder_sums, notes
         held = (graph.types[value].nbytes for value in graph.inputs)
-        self.splitter = Splitter(graph)
+        self.splitter = Splitter(graph, always=setting.sharded)
         self.resident = 0 if setting.in_loop else sum(held)
 
     def plan(self) -> list[Step]:
@@ -91,8 +91,10 @@ class Planner:
         return table[:, (table != NOBODY).any(axis=0)] if len(table) >= FEWEST_REPEATS else None
 
     def _idle_work(self, table: np.ndarray) -> float:
+        """What the idle slots and the choices that come with them add to the run time, as a fraction."""
+        costs = self.setting.costs
         seconds = [
-            self.setting.costs.seconds(self.graph.ops[node].load) for node in table.max(axis=0).tolist()
+            costs.kernel / 2 + costs.seconds(self.graph.ops[node].load) for node in table.max(axis=0).tolist()
         ]
         idle = (table == NOBODY).mean(axis=0)
         return float(idle @ seconds / ((1 - idle) @ seconds))

@@ -120,7 +120,7 @@ class _Roller:
         emitter = Emitter(self.catalogue, lambda eqn: self._inside(eqn, runs))
 
         def rolled(*args: Any) -> list[Any]:
-            store = Store(graph)
+            store = Store(graph, steps)
             store.apart.update(zip(graph.inputs, [*constants, *args]))
             emitter.run(steps, store)
             return [

@@ -149,7 +149,7 @@ class _LoopEmitter:
         return final
 
     def _iteration(self, count: Any, rows: list[Any], carried: list[Any], buffers: list[Any]) -> Any:
-        inner = Store(self.loop.body)
+        inner = Store(self.loop.body, self.loop.steps, outputs_apart=False)
         for bundle, given in self.invariant:
             if isinstance(given, Rows):
                 inner.put_rows(bundle, given.array, given.index)

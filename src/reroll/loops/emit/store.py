@@ -11,8 +11,9 @@ from jax import lax
 from jax.interpreters import ad
 
 from reroll.loops.dataflow import NOBODY, Graph
+from reroll.loops.plan import Step, used_apart
 
-_MOST_STATIC_PICKS = 4
+_MOST_STATIC_PICKS = 3
 _CHUNK = 16
 
 
@@ -71,13 +72,16 @@ def zeros(aval: Any) -> Any:
 
 
 class Store:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, steps: Sequence[Step], outputs_apart: bool = True) -> None:
         self.graph = graph
+        self._wanted_apart = np.zeros(len(graph.types), bool)
+        self._wanted_apart[used_apart(graph, steps) + graph.outputs * outputs_apart] = True
         self.apart: dict[int, Any] = dict(graph.constants)
         self._arrays: list[Any] = []
         self._array_of = np.full(len(graph.types), NOBODY)
         self._row_of = np.zeros(len(graph.types), np.int64)
-        self._picks: dict[int, int] = {}
+        self._picks: list[int] = []  # how many rows of each array are wanted apart
+        self._opaque_rows: dict[int, Any] = {}
         self._opaque: dict[int, Any] = {}
         self._taken: dict[tuple[int, bytes], tuple[Any, Any]] = {}
 
@@ -88,6 +92,7 @@ class Store:
         self._array_of[where] = len(self._arrays)
         self._row_of[where] = np.arange(len(values)) if index is None else index
         self._arrays.append(array)
+        self._picks.append(int(self._wanted_apart[where].sum()))
 
     def is_row(self, value: int) -> bool:
         return value not in self.apart and self._array_of[value] != NOBODY
@@ -102,14 +107,15 @@ class Store:
         return self.apart[value]
 
     def _pick(self, number: int, row: int) -> Any:
-        self._picks[number] = self._picks.get(number, 0) + 1
         if self._picks[number] <= _MOST_STATIC_PICKS:
             return lax.index_in_dim(self._arrays[number], row, keepdims=False)
         # XLA compiles a kernel for each constant index, with the array's producer fused into every one.
         # Behind barriers all these picks are the same kernel.
         if number not in self._opaque:
             self._opaque[number] = lax.optimization_barrier(self._arrays[number])
-        return row_at(self._opaque[number], lax.optimization_barrier(np.int32(row)))
+        if row not in self._opaque_rows:
+            self._opaque_rows[row] = lax.optimization_barrier(np.int32(row))
+        return row_at(self._opaque[number], self._opaque_rows[row])
 
     def pieces(self, values: np.ndarray) -> list[tuple[np.ndarray, Rows]]:
         """The arrays that hold `values`, each with a mask of those that it holds."""

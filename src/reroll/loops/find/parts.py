@@ -11,13 +11,14 @@ from reroll.loops.ops import Read
 
 _MOST_PARTS = 32
 _SMALLEST_PART = 3
+_SMALLEST_ROW = 1024  # bytes; joining smaller rows costs less than compiling each part
 
 
 class Splitter:
     """Batches must be given in an order in which they can run."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, always: bool) -> None:
+        self._graph, self._always = graph, always
         self._parts: dict[int, Hashable] = {}  # by node, where its family was split
         self._sizes = collections.Counter(map(graph.families.__getitem__, graph.nodes))
 
@@ -28,8 +29,10 @@ class Splitter:
         if type(graph.ops[nodes[0]]) is Read:
             arrays = [graph.args[node][0] for node in nodes]
             keys = [[holder or array for holder, array in zip(self._holders(arrays), arrays)]]
-        else:
+        elif any(map(self._is_dear_to_join, varying[:4])):
             keys = [self._holders(column) for column in varying[:4]]
+        else:
+            return [nodes]
         parts: dict[Hashable, list[int]] = collections.defaultdict(list)
         for node, key in zip(nodes, zip(*keys)):
             parts[key].append(node)
@@ -41,6 +44,10 @@ class Splitter:
                 dict.fromkeys(part, ("part", part[0]) if len(part) >= _SMALLEST_PART else None)
             )
         return list(parts.values())
+
+    def _is_dear_to_join(self, column: tuple[int, ...]) -> bool:
+        big = self._graph.types[column[0]].nbytes >= _SMALLEST_ROW
+        return self._always or big or not self._parts.keys().isdisjoint(column)
 
     def _holders(self, values: list[int] | tuple[int, ...]) -> list[Hashable]:
         """For each value, what stands for the array that it will be a row of. None if there is none."""

@@ -51,6 +51,8 @@ class Identities:
             # JAX never changes its own lists after tracing, but a callback may append to its user's.
             items = value.items() if kind is dict else value
             return key(tuple(items), False) if held_by_jax else id(value)
+        if kind is object and held_by_jax:  # the sentinel of a memoised rule
+            return None
         if isinstance(value, float | complex | np.generic):
             return np.asarray(value).tobytes()
         if isinstance(value, bool | enum.Enum | np.dtype | frozenset):
