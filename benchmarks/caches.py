@@ -1,9 +1,10 @@
 """Measure the caches, as ratios within one run.
 
     python benchmarks/caches.py eager           new closures, beside jax.lax and beside tracing them
+    python benchmarks/caches.py cold            a first call with and without an empty disk cache
     python benchmarks/caches.py start CASE...   start-up of a cold and a second process, beside JAX's cache
 
-With no arguments it does both, on the tomography program and the loop cases.
+With no arguments it does all three, on the tomography program and the loop cases.
 """
 
 import argparse
@@ -97,6 +98,22 @@ def eager():
         print(f"{name:12}{compiled:10}{ours * 1e3:10.2f}{ours / tracing:11.2f}{theirs / ours:10.1f}")
 
 
+def cold():
+    def first_call(size, cache):
+        def program(x):
+            return jnp.sort(jnp.cumsum(jnp.tanh(jnp.outer(x, x)) @ x)) / jnp.var(x)
+
+        return timed(reroll.jit(program, cache=cache), X[:size])
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(REROLL_CACHE="1", REROLL_CACHE_DIR=folder)
+        # No size is used twice, or the second call would find JAX's helpers traced already.
+        pairs = [(first_call(size, True), first_call(size + 2, False)) for size in range(101, 221, 4)]
+    without = statistics.median(without for _, without in pairs)
+    ratio = statistics.median(filling / without for filling, without in pairs)
+    print(f"a first call of {without:.2f} s takes {ratio:.2f}x as long when it fills the disk cache")
+
+
 def contend(contender, path):
     """Print how long this process takes to make the case ready to run, and how often it compiles."""
     case = runpy.run_path(path)
@@ -123,25 +140,27 @@ def start(paths):
     titles = ["cold s", "warm s", "source s", "jax warm s", "/ cold", "/ jax warm", "compiles"]
     print(f"{'case':30}" + "".join(f"{title:>11}" for title in titles))
     for path in map(Path, paths):
-        (cold, _), (warm, warm_compiles) = two_starts("exact", path)
+        (first, _), (warm, warm_compiles) = two_starts("exact", path)
         _, (source, source_compiles) = two_starts("source", path)
         # jax.jit would take many minutes to fill its cache with this one.
         theirs = np.nan if path.stem == "tomography" else two_starts("jax", path)[1][0]
         cells = "".join(
-            f"{cell:11.2f}" for cell in (cold, warm, source, theirs, source / cold, source / theirs)
+            f"{cell:11.2f}" for cell in (first, warm, source, theirs, source / first, source / theirs)
         )
         print(f"{path.stem:30}{cells}{warm_compiles + source_compiles:11}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=["eager", "start", "contend"])
+    parser.add_argument("part", nargs="?", choices=["eager", "cold", "start", "contend"])
     parser.add_argument("cases", nargs="*")
     options = parser.parse_args()
     if options.part == "contend":
         contend(*options.cases)
     if options.part in (None, "eager"):
         eager()
+    if options.part in (None, "cold"):
+        cold()
     if options.part in (None, "start"):
         start(options.cases or [CASES / "core" / "tomography.py", *sorted(CASES.glob("loops/*.py"))])
 

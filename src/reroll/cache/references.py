@@ -1,4 +1,4 @@
-"""Pickling that keeps identities: the structure of a result may hold an argument's functions, or a sentinel."""
+"""Pickling that keeps identities: a result's structure may hold an argument's functions, or a sentinel."""
 
 import copy
 import importlib

@@ -27,12 +27,16 @@ _REPORTING = ("cache", "dump", "log_", "logging", "traceback")
 
 
 def recall(
-    name: str, sources: Sequence[Any], inputs: Sequence[Any], trace: Callable[[], tuple[ClosedJaxpr, Any]]
+    name: str,
+    sources: Sequence[Any],
+    inputs: Sequence[Any],
+    trace: Callable[[], tuple[ClosedJaxpr, Any]],
+    rewrite: Callable[[ClosedJaxpr], ClosedJaxpr],
 ) -> tuple[list[Any], Any]:
-    """Apply to `inputs` the jaxpr that `trace` returns, but call `trace` only if no earlier process has.
+    """Rewrite the jaxpr that `trace` returns and apply it to `inputs`, unless an earlier process stored it.
 
-    `sources` must lead to all that `trace` reads. The second thing that it returns is stored too, and
-    returned after the outputs.
+    `sources` must lead to all that `trace` and `rewrite` read. The second thing that `trace` returns is
+    stored too, and returned after the outputs.
     """
     store, known = open_store(), None
     try:
@@ -41,7 +45,7 @@ def recall(
         _explain(name, str(error))
     if store is None or known is None:
         jaxpr, rest = trace()
-        return _jax.inline(jaxpr, inputs), rest
+        return _jax.inline(rewrite(jaxpr), inputs), rest
     if (stored := _load(store, known)) is not None:
         exported, weak_types, rest = stored
         return [*map(with_weak_type, exported.call(*inputs), weak_types)], rest
@@ -49,6 +53,7 @@ def recall(
     witness = Witness()
     with witness.watching():
         jaxpr, rest = trace()
+    jaxpr = rewrite(jaxpr)
     weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.out_avals]
     try:
         with witness.watching():  # a primitive's lowering rule may be the user's code too

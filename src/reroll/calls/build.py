@@ -46,13 +46,14 @@ def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], k
 
     def trace() -> tuple[ClosedJaxpr, Holes]:
         call = trace_call(fn, args, kwargs)
-        return rewrite(call.jaxpr, options).jaxpr, call.result
+        return call.jaxpr, call.result
 
     arguments = [*args, *kwargs.values()]
     inputs, _ = take(arguments, is_tracer)
     # JAX has rebuilt a traced argument from its leaves and structure. A static one came as it is.
     described = [jax.tree.flatten(value) if take(value, is_tracer)[0] else [value] for value in arguments]
-    outputs, result = recall(fn.__name__, [fn, options, list(kwargs), described], inputs, trace)
+    sources = [fn, options, list(kwargs), described]
+    outputs, result = recall(fn.__name__, sources, inputs, trace, lambda jaxpr: rewrite(jaxpr, options).jaxpr)
     return result.fill(outputs)
 
 
