@@ -11,9 +11,6 @@ from reroll import _jax
 from reroll.cache.programs import claim
 from reroll.cache.shared import share
 
-# Taken before `install()` can put ours in its place.
-_jax_jit = jax.jit
-
 
 def run_jaxpr(name: str, closed: ClosedJaxpr, args: Sequence[Any], origin: Hashable) -> list[Any]:
     """`closed` applied to `args` as one compiled call, also under `grad` and `vmap`."""
@@ -34,7 +31,7 @@ def _jitted(name: str, jaxpr: ClosedJaxpr, origin: Hashable) -> Callable[..., An
         return jaxpr_as_fun(jaxpr)(*map(with_weak_type, args, weak_types))
 
     run.__name__ = name
-    return _jax_jit(claim(run, origin))
+    return _jax.jit(claim(run, origin))
 
 
 def with_weak_type(value: Any, is_weak: bool) -> Any:

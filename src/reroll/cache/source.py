@@ -19,9 +19,6 @@ from reroll.cache.store import Store, open_store
 from reroll.cache.witness import Witness
 from reroll.errors import CacheWarning
 
-# Taken before `install()` can put ours in its place.
-_jax_jit = jax.jit
-
 # Settings with these in their names change what JAX reports, not what it computes.
 _REPORTING = ("cache", "dump", "log_", "logging", "traceback")
 
@@ -96,7 +93,7 @@ def _export(jaxpr: ClosedJaxpr) -> bytearray:
         )
         for aval in jaxpr.in_avals
     ]
-    exported = jax.export.export(_jax_jit(jaxpr_as_fun(jaxpr)))(*types)
+    exported = jax.export.export(_jax.jit(jaxpr_as_fun(jaxpr)))(*types)
     # An export for several devices forgets which they were, and pins what XLA would have chosen freely.
     if exported.nr_devices > 1 and not any(map(_is_explicit, jaxpr.in_avals)):
         raise UnkeyableError(

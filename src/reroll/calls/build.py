@@ -16,9 +16,6 @@ from reroll.pipeline import rewrite
 
 Cache = bool | Literal["source"]
 
-# Taken before `install()` can put ours in its place.
-_jax_jit = jax.jit
-
 
 def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, Any], cache: Cache) -> Any:
     """What `jax.jit(fn, **jit_options)` returns, but compiling the rewritten program, and only once."""
@@ -31,7 +28,7 @@ def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, An
                 return fn(*args, **kwargs)
             return stage(fn, options, args, kwargs)
 
-        return _jax_jit(claim(staged, origin_of(fn), on_disk=bool(cache)), **jit_options)
+        return _jax.jit(claim(staged, origin_of(fn), on_disk=bool(cache)), **jit_options)
 
     return _BySource(jitted(_recalled), jitted(_traced)) if cache == "source" else jitted(_traced)
 
