@@ -49,6 +49,7 @@ JAXPRS_ARE_CLOSED: bool = Jaxpr is ClosedJaxpr
 # JAX's own, even if `install()` has replaced the public names.
 jit, pmap, grad, value_and_grad = jax.jit, jax.pmap, jax.grad, jax.value_and_grad
 
+canonical = dtypes.canonicalize_value
 is_outside_jax = source_info_util.is_user_filename
 
 
@@ -337,7 +338,8 @@ batch_jaxpr = batching.batch_jaxpr2
 # Whether XLA compiles a kernel once for many dynamic slices of one shape.
 CPU_REUSES_SLICE_KERNELS: bool = jax.__version_info__ >= (0, 12)
 
-_DISPATCH_FILES = core.__file__, array_methods.__file__
+# Their frames only dispatch an operator: `0.0 + x` and `y + x` take different routes through them.
+DISPATCH_FILES = core.__file__, array_methods.__file__
 
 
 def frames_inside_trace(codes: Sequence[CodeType]) -> int:
@@ -345,14 +347,6 @@ def frames_inside_trace(codes: Sequence[CodeType]) -> int:
     names = [code.co_name for code in reversed(codes)]
     starts = (at for at, name in enumerate(names) if name.startswith("trace_to_jaxpr"))
     return len(codes) - next(starts, 0)
-
-
-def call_position(code: CodeType, offset: int) -> tuple[int, ...] | None:
-    """What tells one call in a function from another. None in the frames that only dispatch an operator."""
-    if code.co_filename in _DISPATCH_FILES:
-        return None
-    frame = source_info_util.raw_frame_to_frame(code, offset)
-    return id(code), frame.start_line, frame.start_column, frame.end_line, frame.end_column
 
 
 def transforms_in(name_stack: Sequence[Any]) -> tuple[str, ...]:

@@ -3,8 +3,10 @@
 import functools
 import os
 import sysconfig
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType
+from typing import TypeVar
 
 from jax.extend.core import JaxprEqn
 
@@ -13,6 +15,7 @@ from reroll import _jax
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 
+T = TypeVar("T")
 Frame = tuple[CodeType, int]  # a function and the offset of the instruction that it is running
 
 
@@ -49,9 +52,35 @@ def frames_of(eqn: JaxprEqn) -> list[Frame]:
     return [frame for frame in zip(*traceback.raw_frames()) if is_program_file(frame[0].co_filename)]
 
 
+def position_at(code: CodeType, offset: int) -> tuple[int | None, ...]:
+    """The first and last line and column of the instruction at `offset`."""
+    return _positions(code)[offset // 2]
+
+
 def line_at(code: CodeType, offset: int) -> int:
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    return next(lines, None) or code.co_firstlineno
+    return position_at(code, offset)[0] or code.co_firstlineno
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Compares by identity: hashing a code object reads all of it."""
+
+    code: CodeType
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.code is self.code
+
+
+def per_code(compute: Callable[[CodeType], T]) -> Callable[[CodeType], T]:
+    """Remember what `compute` finds in the functions that were seen last."""
+    cached = functools.lru_cache(maxsize=1024)(lambda same: compute(same.code))
+    return lambda code: cached(_Same(code))
+
+
+_positions = per_code(lambda code: list(code.co_positions()))
 
 
 def place_of(eqn: JaxprEqn) -> Place:

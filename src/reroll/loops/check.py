@@ -153,7 +153,8 @@ class _Run:
                 values.append(env[source])
         for source, kept in loop.kept.items():
             claimed = kept.values.tolist()
-            _require([history[source][at] for at in kept.iterations.tolist()] == claimed, "a result differs")
+            made = dict(enumerate(history[source]))
+            _require(list(map(made.get, kept.iterations.tolist())) == claimed, "a result differs")
             self.available.update(claimed)
 
     def _iterate(self, program: list, members: list[int], env: list[int]) -> None:

@@ -9,12 +9,15 @@ import numpy as np
 from reroll.loops.costs import Costs
 from reroll.loops.dataflow import NOBODY, Graph
 from reroll.loops.ops import Load
-from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, columns, used_apart
+from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, columns, is_join, used_apart
 from reroll.options import Optimize
 
 CALLS_TO_PAY_FOR = 1000
 SLOWEST = 1.25
 LONG_COMPILE = 60.0  # seconds
+_LARGEST_FUSION = 6000  # equations
+_RETRACING = 4e-4  # seconds for each equation that stays, with a margin
+_MANY = 12
 _NOISE = 1.02  # the model cannot tell a smaller slowdown from none
 
 TRADE = "may run"
@@ -61,16 +64,19 @@ class _Balance:
     saved: float = 0
     base: float = 0
     extra: float = 0
-    copied: int = 0
+    copied: int = 0  # bytes
+    apart: int = 0  # arrays
 
 
 def choose(
     graph: Graph, steps: list[Step], setting: Setting, note: Callable[[Sequence[int], str], None]
 ) -> list[Step]:
     """`steps`, with those that do not pay unrolled again. `note` is told why, and of any trade."""
-    offers = [_offer(graph, step, setting) for step in steps if not isinstance(step, int)]
-    if not offers:
+    rolled = [step for step in steps if not isinstance(step, int)]
+    if not rolled:
         return steps
+    cold = _runs_cold(graph, setting)
+    offers = [_offer(graph, step, setting, cold) for step in rolled]
     singles = [step for step in steps if isinstance(step, int)]
     _connect(graph, offers, singles, setting)
 
@@ -89,6 +95,10 @@ def choose(
             elif calls is None and (trade := _trade(_balance(component, setting), setting)):
                 for offer in component:
                     note(offer.step.nodes, trade)
+    live = [offer for offer in offers if not offer.declined]
+    if setting.optimize != "compile" and _balance(live, setting).saved < _RETRACING * len(singles):
+        for offer in live:
+            decline(offer, TOO_SHORT)
     kept = [offer.step for offer in offers if not offer.declined]
     return [*singles, *kept, *[node for offer in offers if offer.declined for node in offer.step.nodes]]
 
@@ -103,12 +113,20 @@ def compile_seconds(graph: Graph, step: Step, costs: Costs) -> float:
     return compile_seconds(graph, step.nodes[0], costs) + costs.compile_equation
 
 
-def _offer(graph: Graph, step: Rolled, setting: Setting) -> _Offer:
+def _runs_cold(graph: Graph, setting: Setting) -> bool:
+    """Whether the unrolled graph would be many kernels, or too much code for the instruction cache."""
+    ops = collections.Counter(map(graph.ops.__getitem__, graph.nodes))
+    fused = not any(op.load.kernels for op in ops) and not any(is_join(graph, node) for node in graph.nodes)
+    size = sum(op.load.equations * count for op, count in ops.items())
+    return setting.runs == 1 and not (fused and len(graph.outputs) <= 2 and size < _LARGEST_FUSION)
+
+
+def _offer(graph: Graph, step: Rolled, setting: Setting, cold: bool) -> _Offer:
     costs, nodes = setting.costs, step.nodes
     counts = collections.Counter(map(graph.ops.__getitem__, nodes))
     unrolled = sum(op.load.equations * count for op, count in counts.items()) * costs.compile_equation
     base = sum(costs.seconds(op.load) * count for op, count in counts.items())
-    if setting.runs == 1:
+    if cold:
         base += unrolled / costs.compile_equation * costs.unrolled_equation
     if isinstance(step, Loop) and not step.batched:
         rolled = _loop_seconds(step, costs)
@@ -181,6 +199,7 @@ def _balance(offers: Sequence[_Offer], setting: Setting, versus_neighbours: bool
                     balance.saved -= flow.count * apart
                     balance.extra += seconds
                     balance.copied += flow.nbytes
+                    balance.apart += flow.count
                     balance.base += flow.count * costs.leaf * (other is None and not setting.in_loop)
                 elif versus_neighbours:
                     balance.saved += flow.count * spared
@@ -243,7 +262,7 @@ def _trade(balance: _Balance, setting: Setting) -> str | None:
 
 
 def _no_saving(balance: _Balance) -> str:
-    if not balance.copied:
+    if balance.apart < _MANY:
         return TOO_SHORT
     return "stacking its separate arrays would take as long to compile as it does. Hold them with reroll.pack"
 
@@ -254,7 +273,9 @@ def _too_much_copied(balance: _Balance) -> str:
 
 def _too_slow(balance: _Balance) -> str:
     remedy = (
-        "Hold its separate arrays with reroll.pack" if balance.copied else 'Use optimize="compile" to insist'
+        "Hold its separate arrays with reroll.pack"
+        if balance.copied > 1 << 16
+        else 'Use optimize="compile" to insist'
     )
     return f"rolled, it would run about {1 + balance.extra / balance.base:.2f}x as long. {remedy}"
 

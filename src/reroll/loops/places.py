@@ -1,12 +1,13 @@
 """Which Python loop a call site is in, read from the bytecode, so that no source file is needed."""
 
 import dis
-import functools
 from dataclasses import dataclass
 from types import CodeType
 
-from reroll.graph.source import UNKNOWN, Frame, Place, is_library_file, is_program_file, line_at
+from reroll.graph.source import UNKNOWN, Frame, Place, is_library_file, is_program_file, line_at, per_code
 from reroll.loops.dataflow import Site
+
+_JUMPS_BACK = frozenset(number for name, number in dis.opmap.items() if "JUMP_BACKWARD" in name)
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,16 @@ def _place(frame: Frame) -> Place:
     return Place(frame[0].co_filename, line_at(*frame))
 
 
-def _loops_at(code: CodeType, offset: int) -> list[int]:
+def _loops_at(code: CodeType, offset: int) -> tuple[int, ...]:
     """The header lines of the loops around an instruction, innermost first."""
-    return [line for start, end, line in _loops_in(code) if start <= offset < end]
+    return _loops_in(code)[offset // 2]
 
 
-@functools.lru_cache(maxsize=4096)
-def _loops_in(code: CodeType) -> list[tuple[int, int, int]]:
+@per_code
+def _loops_in(code: CodeType) -> list[tuple[int, ...]]:
+    around: list[tuple[int, ...]] = [()] * (len(code.co_code) // 2)
+    if not _JUMPS_BACK.intersection(code.co_code[::2]):
+        return around
     steps = list(dis.get_instructions(code))
     loops = {
         step.offset: (step.argval, line_at(code, step.offset)) for step in steps if step.opname == "FOR_ITER"
@@ -58,8 +62,10 @@ def _loops_in(code: CodeType) -> list[tuple[int, int, int]]:
     for step in steps:
         if step.opname == "PUSH_EXC_INFO":
             break  # handlers jump backwards too
-        if "BACKWARD" in step.opname and step.argval not in loops:
+        if step.opcode in _JUMPS_BACK and step.argval not in loops:
             line = min(line_at(code, step.offset), line_at(code, step.argval))
             if line not in headers:
-                loops[step.argval] = step.offset + 1, line
-    return sorted(((start, end, line) for start, (end, line) in loops.items()), reverse=True)
+                loops[step.argval] = step.offset + 2, line
+    for start, (end, line) in sorted(loops.items()):
+        around[start // 2 : end // 2] = [(line, *outer) for outer in around[start // 2 : end // 2]]
+    return around

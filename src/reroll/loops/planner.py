@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reroll.loops.choose import Setting, choose, unroll_factor
+from reroll.loops.choose import TOO_SHORT, Setting, choose, unroll_factor
 from reroll.loops.dataflow import NOBODY, Graph, Site
 from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
@@ -20,6 +20,7 @@ _DEEPEST = 4  # times that leftovers are searched again, which keeps the pass li
 _MOST_PEELED = 3
 _MOST_IDLE_WORK = 0.2
 _SMALLEST_BLOCK = 8
+_SMALLEST_PIECE = 30  # nodes that are worth searching on their own
 
 
 class Planner:
@@ -42,7 +43,7 @@ class Planner:
         if depth > _DEEPEST or max(counts.values(), default=0) < FEWEST_REPEATS:
             return list(nodes)
         steps: list[Step] = []
-        for group in find_groups(self.graph, nodes, self.setting.costs, self.resident):
+        for group in find_groups(self.graph, nodes, self.setting.costs, self.resident, self._is_chain):
             if len(group.nodes) < FEWEST_REPEATS:
                 steps += group.nodes
             elif group.looped:
@@ -52,10 +53,20 @@ class Planner:
                     steps += [Batch(part)] if len(part) >= FEWEST_REPEATS else part
         return steps
 
+    def _is_chain(self, nodes: list[int]) -> bool:
+        return len(nodes) >= FEWEST_REPEATS and as_chain(self.graph, nodes, self.reorder_sums) is not None
+
     def _loops(self, group: Group, depth: int) -> list[Step]:
         graph, nodes = self.graph, group.nodes
         if chain := as_chain(graph, nodes, self.reorder_sums):
             return [chain]
+        costs = self.setting.costs
+        if (
+            2 * sum(graph.ops[node].load.equations for node in nodes) * costs.compile_equation
+            < costs.compile_loop
+        ):
+            self._note(nodes, TOO_SHORT)
+            return list(nodes)
         table = self._table(group)
         flat = self._draft(table) if table is not None and self._idle_work(table) <= _MOST_IDLE_WORK else None
         if flat and _is_plain(flat):
@@ -73,7 +84,10 @@ class Planner:
                 return self._around(group, drafts, depth)
         if flat:
             return self._around(group, [flat], depth)
-        return [step for piece in self._outer_iterations(nodes) for step in self._propose(piece, depth + 2)]
+        pieces = self._outer_iterations(nodes)
+        return (
+            [step for piece in pieces for step in self._propose(piece, depth + 2)] if pieces else list(nodes)
+        )
 
     def _table(self, group: Group) -> np.ndarray | None:
         """One slot for each family, less the first and last rows if those are unlike the rest."""
@@ -147,6 +161,8 @@ class Planner:
         repeated = {key: count for key, count in collections.Counter(keys).items() if count > 1}
         rarest = min(repeated, key=repeated.__getitem__, default=None)
         cuts = [0, *[at for at, key in enumerate(keys) if key == rarest], len(nodes)]
+        if len(nodes) < _SMALLEST_PIECE * len(cuts):
+            return []
         return [nodes[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 

@@ -15,7 +15,7 @@ class Rule:
 OPAQUE = Rule()
 
 _MOVES = """broadcast_in_dim reshape squeeze transpose rev copy stop_gradient name slice dynamic_slice
-    concatenate stack split unstack pad iota tile real imag complex conj bitcast_convert_type"""
+    concatenate stack split unstack pad iota tile real imag complex conj bitcast_convert_type pvary"""
 _ARITHMETIC = """add add_any sub mul neg abs sign max min clamp select_n square integer_pow floor ceil round
     and or xor not shift_left shift_right_logical shift_right_arithmetic population_count clz eq ne lt le
     gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square"""

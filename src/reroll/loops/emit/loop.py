@@ -13,7 +13,7 @@ from jax.lax import scan  # taken before `install()` can put ours in its place
 
 from reroll.loops.dataflow import NOBODY
 from reroll.loops.emit.bundles import Bundle, Bundler
-from reroll.loops.emit.store import Rows, Store, row_at, zeros
+from reroll.loops.emit.store import Rows, Store, over_rows, row_at, zeros
 from reroll.loops.emit.streams import Stream, Streams
 from reroll.loops.plan import Carried, Invariant, Loop, PerIteration, Recalled, Step
 
@@ -182,8 +182,8 @@ class _LoopEmitter:
             [buffer.initial for buffer in self.buffers],
         )
         if self.loop.batched:
-            collected = jax.vmap(lambda rows: self._iteration(None, rows, [], [])[2], axis_size=self.trips)(
-                self.streams.scanned
+            collected = over_rows(
+                lambda *rows: self._iteration(None, list(rows), [], [])[2], self.streams.scanned, self.trips
             )
         else:
             start = np.int32(0), carried, buffers

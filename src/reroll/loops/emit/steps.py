@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,7 +16,7 @@ from reroll.graph.bodies import bodies_of
 from reroll.graph.lift import lift
 from reroll.loops.emit import arithmetic, windows
 from reroll.loops.emit.loop import emit_loop
-from reroll.loops.emit.store import Store
+from reroll.loops.emit.store import Store, over_rows
 from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Select, Windowed, Write
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
 from reroll.loops.read.catalogue import Catalogue
@@ -91,7 +90,7 @@ class Emitter:
             )
 
         if stacked:
-            for offset, array in enumerate(jax.vmap(one)(*stacked)):
+            for offset, array in enumerate(over_rows(one, stacked, len(nodes))):
                 store.put_rows(np.add(nodes, offset), array)
         else:
             for offset, value in enumerate(one()):

@@ -75,10 +75,11 @@ class _Builder:
         local = (((self.source == usual_source) & (self.lag == 0)) | idle).all(axis=0).tolist()
         invariant = ((self.operands == usual_value) | idle).all(axis=0).tolist()
         columns = enumerate(zip(usual_source.tolist(), usual_value.tolist(), local, invariant))
-        slots, always = [], self.active.all(axis=0).tolist()
+        slots, width, always = [], 0, self.active.all(axis=0).tolist()
         for slot, node in enumerate(self.typical):
             op, args = graph.ops[node], []
-            self.node = node
+            self.node, self.first_column = node, width
+            width += len(graph.args[node])
             for position, (column, (source, value, uniform, same)) in zip(
                 range(len(graph.args[node])), columns
             ):
@@ -205,7 +206,7 @@ class _Builder:
         if self.graph.ops[self.node].name != "add_any" or len(source) < 3 or source[0] != _IDLE:
             return
         kind = self.graph.types[self.node]
-        other = column + (1 if self.graph.args[self.members[1, slot]][0] == values[1] else -1)
+        other = 2 * self.first_column + 1 - column
         if source[1] < 0 or lag[1] != 1 or (source[2:] != own).any() or not kind.holds(jnp.inexact):
             return
         if (self.source[1:, other] == source[1]).all() and not self.lag[1:, other].any():

@@ -17,6 +17,7 @@ from reroll.loops.find.components import strong_components
 from reroll.loops.ops import Read, Write
 
 FEWEST_REPEATS = 3
+_MOST_IN_CHAIN = 4  # families
 _BUSY = 4  # kernel launches
 _NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear
 
@@ -41,7 +42,7 @@ class _Unit:
     heavy: bool = False  # must be computed inside one
     busy: bool = False  # has enough work on each iteration that batching would save no overhead
     wide: bool = False  # fills the vector lanes and fuses, so it costs no more inside a loop
-    fills: bool = False  # may become one array expression, which it could not inside a loop
+    is_chain: bool = False  # may become one array expression, which it could not inside a loop
     needs_loop: bool = False
     track: "_Track | None" = None
     level: float = 0
@@ -71,12 +72,16 @@ class _Track:
         return abs(self.first.count - unit.count) <= 2 and self.overlap(unit) >= 0.5
 
 
-def find_groups(graph: Graph, nodes: Sequence[int], costs: Costs, resident: int) -> Iterator[Group]:
+def find_groups(
+    graph: Graph, nodes: Sequence[int], costs: Costs, resident: int, is_chain: Callable[[list[int]], bool]
+) -> Iterator[Group]:
     """Groups among which there is no cycle. `resident` is the bytes that the program holds anyway."""
     units = _units(graph, nodes)
     repeated = [unit for unit in units if unit.recurrent or unit.count >= FEWEST_REPEATS]
     for unit in repeated:
         _weigh(unit, graph, nodes, costs, resident)
+        if unit.recurrent and not unit.large and len(unit.families) <= _MOST_IN_CHAIN:
+            unit.is_chain = is_chain([nodes[at] for at in sorted(itertools.chain(*unit.families))])
     _assign_tracks(repeated)
     _absorb_enclosed(units)
     _assign_levels(units)
@@ -140,7 +145,6 @@ def _weigh(unit: _Unit, graph: Graph, nodes: Sequence[int], costs: Costs, reside
     ops = [graph.ops[nodes[family[0]]] for family in unit.families]
     load = ops[0].load
     unit.needs_loop = unit.recurrent or unit.heavy or not ops[0].pure
-    unit.fills = not unit.large and all(type(op) is Write for op in ops)
     # Products are the exception: one big one is far faster than many small ones.
     unit.busy = load.work * costs.work > _BUSY * costs.kernel and not load.products and load.kernels > 0
     unit.wide = not load.kernels and load.largest >= costs.vector_bytes
@@ -153,10 +157,10 @@ def _assign_tracks(repeated: list[_Unit]) -> None:
     for unit in by_start:
         if unit.needs_loop:
             running = [track for track in running if track.first.end > unit.start]
-            unit.track = None if unit.fills else _join(running, unit)
+            unit.track = None if unit.is_chain else _join(running, unit)
             if unit.track is None:
                 unit.track = _Track(unit, unit.large)
-                for listed in () if unit.fills else (tracks, running):
+                for listed in () if unit.is_chain else (tracks, running):
                     listed.append(unit.track)
     starts = [track.first.start for track in tracks]
     for unit in by_start:

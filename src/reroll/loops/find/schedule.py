@@ -108,7 +108,7 @@ def _runs(tokens: np.ndarray, kinds: np.ndarray, period: int, distinct: int, rea
         if len(tokens) - stop <= period:
             stop += _leading(kinds[stop:] == kinds[stop - period : len(kinds) - period])
         count = (stop - start) // period
-        if (count - 1) * period > _LOOP_SIZE // 4:
+        if (count - 1) * period > _LOOP_SIZE or 2 * count * period > len(tokens):
             spans.append((start, count))
             size, free = size + body + _leftover(start - free, body), start + count * period
     return Runs(period, spans, size + _leftover(len(tokens) - free, body))

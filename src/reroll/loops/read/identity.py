@@ -16,6 +16,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr
 
+from reroll.graph.source import per_code
+
 _PLAIN = frozenset({type(None), int, str, bytes})
 _DEEPEST = 40
 
@@ -110,7 +112,7 @@ def _attributes(value: Any) -> tuple[Any, ...]:
     return *[getattr(value, name, None) for name in names], *held
 
 
-@functools.lru_cache(maxsize=1024)
+@per_code
 def _assigns_captures(code: CodeType) -> bool:
     """Whether the function has state of its own, through `nonlocal`."""
     stores = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF")

@@ -7,6 +7,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from reroll import _jax
+from reroll.graph.source import position_at
 from reroll.loops.dataflow import Family, Site
 from reroll.loops.ops import Op
 
@@ -58,7 +59,8 @@ class Families:
         for key, code in zip(keys, codes) if not all(map(positions.__contains__, keys)) else ():
             if key not in positions:
                 # The offset of a call changes as Python specialises it; its place in the source does not.
-                positions[key] = _jax.call_position(code, key[1])
+                dispatches = code.co_filename in _jax.DISPATCH_FILES
+                positions[key] = None if dispatches else (key[0], position_at(code, key[1]))
         # Without repeated frames, the levels of a recursion are one site.
         identity = tuple(dict.fromkeys(filter(None, map(positions.__getitem__, keys))))
         if identity not in self._by_positions:

@@ -1,0 +1,191 @@
+"""Which form a loop takes, and the rewrites that look safe and are not."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
+
+import reroll
+from reroll.graph.bodies import bodies_of
+from reroll.loops import costs
+
+N = 60
+
+
+def total(xs):
+    result = 0
+    for x in xs:
+        result += jnp.sin(x) ** 2
+    return result
+
+
+def scan_bodies(jaxpr):
+    return [
+        name
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "scan"
+        for body in bodies_of(eqn)
+        for name in primitives(body)
+    ]
+
+
+def test_the_independent_part_is_batched_outside_an_ordered_sum():
+    assert set(scan_bodies(assert_rolls(total, normal(N)))) == {"add"}
+
+
+def test_reordered_sums_leave_no_loop():
+    assert "scan" not in primitives(assert_rolls(jax.value_and_grad(total), normal(N), reorder_sums=True))
+
+
+def test_sums_keep_their_order():
+    def add(xs):
+        return functools.reduce(jnp.add, xs)
+
+    assert_rolls(add, jnp.ones(400, jnp.bfloat16), tolerance=0)
+    assert_rolls(add, jnp.array([1e8, 1, -1e8, 1] * 30), tolerance=0)
+
+
+@pytest.mark.parametrize("combine", [jnp.add, jnp.subtract, jnp.multiply, jnp.bitwise_xor, jnp.maximum])
+def test_exact_accumulations_become_reductions(combine):
+    jaxpr = assert_rolls(
+        lambda xs: functools.reduce(combine, xs), np.arange(1, 6 * N, 2, dtype=np.uint8).reshape(N, 3)
+    )
+    assert "scan" not in primitives(jaxpr)
+
+
+def test_a_maximum_keeps_its_gradient_at_ties():
+    def best(xs):
+        return functools.reduce(jnp.maximum, xs)
+
+    xs = jnp.arange(N, dtype=jnp.float32) // 20
+    assert "scan" not in primitives(rolled_jaxpr(best, xs))
+    assert_same(jax.grad(reroll.jit(best))(xs), jax.grad(best)(xs))
+
+
+@pytest.mark.parametrize("rows", [range(N), range(N - 1, 4, -1), range(0, N, 2)])
+def test_a_fill_is_one_array_expression(rows):
+    def fill(xs):
+        for i in rows:
+            xs = xs.at[i, 1:3].set(jnp.cos(xs0[i, :2] * i))
+        return xs
+
+    xs0 = normal(N, 4, seed=1)
+    assert "scan" not in primitives(assert_rolls(fill, normal(N, 4)))
+
+
+def test_a_big_batch_runs_in_blocks(monkeypatch):
+    monkeypatch.setattr(costs, "CPU", dataclasses.replace(costs.CPU, batch_bytes=20_000, block_bytes=10_000))
+
+    def fn(xs, grid):
+        return jnp.stack([jnp.sin(x * grid).sum() for x in xs])
+
+    (loop,) = (eqn for eqn in assert_rolls(fn, normal(200), normal(100)).eqns if eqn.primitive.name == "scan")
+    assert 1 < loop.params["length"] <= 25
+
+
+def test_big_separate_weights_are_not_copied():
+    def network(weights, h):
+        for w in weights:
+            h = jnp.tanh(h @ w)
+        return h
+
+    weights, h = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * N, normal(2, 512)
+    (loop,) = reroll.explain(network, weights, h).loops
+    assert loop.form == "unrolled" and "reroll.pack" in loop.reason
+    assert reroll.explain(network, weights, h, optimize="compile").loops[0].form == "scan"
+
+
+def test_only_compile_never_partly_unrolls():
+    def fn(x):
+        for _ in range(400):
+            x = x * 0.99 + 0.5
+        return x
+
+    def factor(optimize):
+        (eqn,) = rolled_jaxpr(fn, normal(4096), optimize=optimize).eqns
+        return eqn.params["unroll"]
+
+    assert factor("compile") == 1 < factor("balanced")
+
+
+def test_only_what_varies_stops_being_a_literal():
+    def fn(y):
+        for i in range(N):
+            y = jnp.floor(y / 41.0) ** 2.0 + i
+        return y
+
+    jaxpr = assert_rolls(fn, jnp.arange(5.0) * 41, tolerance=0)
+    assert "41.0:f32[]" in str(jaxpr) and "2.0:f32[]" in str(jaxpr)
+
+
+def test_signed_zeros_are_not_merged():
+    def fn(x):
+        return jnp.stack([1 / (x * (-0.0 if i == 30 else 0.0)) + i for i in range(N)])
+
+    assert_rolls(fn, 1.0, tolerance=0, shrinks=2)
+
+
+def test_derivative_rules_that_differ_are_not_merged():
+    def scaled(scale):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+        return identity
+
+    def fn(x, varies):
+        for i in range(N):
+            x = scaled(1 + i / 100 * varies)(x + 1)
+        return x
+
+    for varies in (True, False):
+        assert_same(jax.grad(reroll.jit(fn, static_argnums=1))(1.0, varies), jax.grad(fn)(1.0, varies))
+    assert reroll.explain(lambda x: fn(x, False), 1.0).loops[0].form == "scan"
+
+
+def test_callbacks_with_their_own_state_are_not_merged():
+    logs = [[] for _ in range(N)]
+
+    def fn(x):
+        for log in logs:
+            x = x + 1
+            jax.debug.callback(lambda x, log=log: log.append(int(x)), x)
+        return x
+
+    reroll.jit(fn)(0)
+    jax.effects_barrier()
+    assert logs == [[i + 1] for i in range(N)]
+
+
+def test_callbacks_and_custom_batching_rules_are_never_batched():
+    @jax.custom_batching.custom_vmap
+    def double(x):
+        return 2 * x
+
+    double.def_vmap(lambda size, batched, x: (-x, True))
+
+    def fn(xs):
+        return jnp.stack([double(jax.pure_callback(np.sin, jax.typeof(x), x)) for x in xs])
+
+    assert_same(reroll.jit(fn, optimize="compile")(normal(N)), jax.jit(fn)(normal(N)))
+
+
+def test_an_idle_slot_cannot_spoil_a_gradient():
+    def fn(x):
+        for i in range(N):
+            skips = i % 10 == 3
+            x = 0.3 * jnp.sin(x) + 0.2 * jnp.cos(x) + (-2.0 if skips else 2.0)
+            if not skips:
+                x = jnp.sqrt(x)  # not a number, on the iterations that skip it
+        return x
+
+    assert primitives(rolled_jaxpr(fn, 1.0, optimize="compile")).count("sqrt") == 1
+    ours = jax.grad(reroll.jit(fn, optimize="compile"))(1.0)
+    np.testing.assert_allclose(ours, jax.grad(fn)(1.0), atol=1e-30, rtol=1e-3)
+
+
+def test_a_program_without_repeats_is_untouched():
+    jaxpr = jax.make_jaxpr(lambda x: jnp.sin(jnp.sin(jnp.sin(x) * 2) * 2) * 2)(1.0)
+    assert reroll.pipeline.rewrite(jaxpr, reroll.options.Options()).jaxpr is jaxpr
