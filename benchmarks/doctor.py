@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 PRELUDE = "import time, jax, jax.numpy as jnp, numpy as np\nx = jnp.ones(8)\n"
-# Each is a worst case for one kind of probe, and is sized to take a little over ten seconds.
+# Each is a worst case for one kind of probe, and is sized to take over ten seconds.
 SCRIPTS = {
     "tiny-calls": """
 step = jax.jit(lambda v: v * 0.99)
@@ -16,7 +16,7 @@ for _ in range(1_500_000):
     x = step(x)
 """,
     "fetches": """
-for _ in range(150_000):
+for _ in range(70_000):
     start = time.perf_counter()
     x = x * 0.5 + 1
     np.asarray(x), float(x.sum()), time.perf_counter() - start
@@ -46,11 +46,15 @@ def wall_time(*arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(SCRIPTS), default=list(SCRIPTS))
+    parser.add_argument("--rounds", type=int, default=2, help="runs each way, of which the quickest counts")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.py")
-        for name in parser.parse_args().only:
+        for name in options.only:
             script.write_text(PRELUDE + SCRIPTS[name])
-            plain, watched = wall_time(script), wall_time("-m", "reroll", "doctor", script)
+            doctor = ("-m", "reroll", "doctor", script)
+            rounds = [(wall_time(script), wall_time(*doctor)) for _ in range(options.rounds)]
+            plain, watched = map(min, zip(*rounds))
             print(
                 f"{name:<12} python {plain:5.1f} s   doctor {watched:5.1f} s   ratio {watched / plain:.2f}",
                 flush=True,

@@ -53,7 +53,7 @@ def compare_fill_by_index(size, budget):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=400, help="iterations of each loop")
+    parser.add_argument("--size", type=int, default=200, help="iterations of each loop")
     parser.add_argument("--budget", type=float, default=0.5, help="seconds of steady calls for each function")
     options = parser.parse_args()
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from reroll.calls.program import Program, parse_program, run_program
@@ -78,8 +79,8 @@ def _publish(report: Report, json_file: Path | None, html_file: Path | None) -> 
                 file.write_text(render(), encoding="utf-8")
             except OSError as error:
                 tell(f"cannot write {file}: {error.strerror}")
-    if sys.__stdout__ is not None and not sys.__stdout__.closed:
-        sys.__stdout__.flush()
     # The program may have redirected `sys.stdout`, and the terminal may not have the source's characters.
-    with open(1, "w", errors="backslashreplace", closefd=False) as stdout:
+    with suppress(BrokenPipeError), open(1, "w", errors="backslashreplace", closefd=False) as stdout:
+        if sys.__stdout__ is not None and not sys.__stdout__.closed:
+            sys.__stdout__.flush()
         print(f"\n{report}", file=stdout)

@@ -30,7 +30,7 @@ REMEDIES: dict[Kind, str] = {
     "shape-churn": "Pad to one size, or to a few, and mask the padding.",
     "static-arg-churn": "Pass it as an ordinary array argument. If it must be static, keep it to a few "
     "values that compare equal.",
-    "big-intermediate": 'Use reroll.jit(fn, memory_limit="256MB"), or compute it in blocks with '
+    "big-intermediate": 'Use reroll.jit(fn, memory_limit="64MB"), or compute it in blocks with '
     "lax.map(..., batch_size=...).",
     "pytree-dispatch": "Hold the tree as reroll.pack(tree), stack its equal leaves, or take many steps "
     "in one call with lax.scan.",

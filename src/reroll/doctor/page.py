@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from importlib import resources
 
 import humanize
-import jinja2
 from markupsafe import Markup
 
 from reroll.doctor.profile import HEADERS, Profile, Step
@@ -31,6 +30,8 @@ class _Line:
 
 def render_html(report: Profile, standalone: bool) -> str:
     """A whole page, or a fragment for a notebook."""
+    import jinja2  # here, since most reports are text, and start-up counts as the doctor's overhead
+
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {
         "seconds": format_seconds,

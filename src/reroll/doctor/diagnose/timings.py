@@ -14,7 +14,7 @@ from reroll.doctor.observe import Observation
 from reroll.doctor.observe.activity import Dispatch
 from reroll.doctor.observe.builds import Build
 from reroll.doctor.observe.clocks import ClockLog, Reading
-from reroll.doctor.observe.stack import Stack, place_in, places_in
+from reroll.doctor.observe.stack import Stack, place_in, places_in, site_of
 from reroll.durations import format_seconds
 from reroll.graph.source import Frame, Place
 
@@ -78,24 +78,27 @@ def _subtracted(clocks: ClockLog, sources: Sources) -> Iterator[_Timing]:
     watches: dict[object, list[Stopwatch]] = defaultdict(list)
     for file in files:
         for watch in stopwatches(sources.flow(file)):
-            watches[_site_of_call(file, watch.stop)].append(watch)
-    sites = {frame: _site_of_frame(frame) for frame in {reading.stack[0] for reading in clocks.readings}}
+            watches[_end_of_call(file, watch.stop)].append(watch)
+    ends = {frame: _end_of_running_call(frame) for frame in {reading.stack[0] for reading in clocks.readings}}
     latest: dict[object, Reading] = {}
     for previous, reading in zip([None, *clocks.readings], clocks.readings):
         file = reading.stack[0][0].co_filename
-        for watch in watches[sites[reading.stack[0]]]:
-            starts = [latest.get(_site_of_call(file, call)) for call in watch.starts] or [previous]
+        for watch in watches[ends[reading.stack[0]]]:
+            starts = [latest.get(_end_of_call(file, call)) for call in watch.starts] or [previous]
             start = max(filter(None, starts), key=lambda item: item.time, default=None)
-            if start is not None and clocks.full_since.get(start.stack[0], reading.time) >= reading.time:
+            if (
+                start is not None
+                and clocks.full_since.get(site_of(start.stack), reading.time) >= reading.time
+            ):
                 yield _Timing(start, reading, watch)
-        latest[sites[reading.stack[0]]] = reading
+        latest[ends[reading.stack[0]]] = reading
 
 
-def _site_of_call(file: str, call: ast.Call) -> tuple[object, ...]:
+def _end_of_call(file: str, call: ast.Call) -> tuple[object, ...]:
     return file, call.end_lineno, call.end_col_offset
 
 
-def _site_of_frame(frame: Frame) -> tuple[object, ...]:
+def _end_of_running_call(frame: Frame) -> tuple[object, ...]:
     code, offset = frame
     _, end_line, _, end_column = next(islice(code.co_positions(), offset // 2, None))
     return code.co_filename, end_line, end_column

@@ -52,7 +52,7 @@ def host_syncs(seen: Observation, sources: Sources) -> Iterator[Finding]:
 
 def _unseen_syncs(activity: Activity, sources: Sources) -> Iterator[Finding]:
     """The linter's findings in loops that ran long, since Python 3.11 hides the waits of NumPy's ufuncs."""
-    watched = {place_in(stack) for stack in activity.waits}
+    watched = {place_in(waits.stack) for waits in activity.waits.values()}
     for place in {place_in(calls.stack) for calls in activity.calls.values() if calls.count >= _MANY_WAITS}:
         for problem in sources.problems("host-sync", place.file):
             site, loops = Place(place.file, problem.node.lineno), sources.flow(place.file).loops(problem.node)

@@ -1,6 +1,7 @@
 """The `reroll lint` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("paths", nargs="*", type=Path, default=[Path()], help="files or folders (default: .)")
     files = dict.fromkeys(file for path in parser.parse_args(argv).paths for file in _files_in(path))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     findings = unreadable = 0
     for file in files:
         source = read_source(file)

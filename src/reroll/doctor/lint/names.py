@@ -8,7 +8,7 @@ from typing import TypeVar
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Node = TypeVar("Node", bound=ast.AST)
 
-_MAX_ALIASES = 20  # ends the walk through `a = b; b = a`
+_MAX_ALIASES = 20  # ends the walk through `a = b; b = a`, or through a name's many bindings
 _STAR_EXPORTS = {
     "jax": ("jit", "pmap", "grad", "value_and_grad", "vmap", "lax", "device_get", "block_until_ready"),
     "jax.lax": ("cond", "switch", "scan", "while_loop", "fori_loop"),
@@ -95,6 +95,8 @@ class Names:
         """The expression, import or `def` behind `node`, where only one can be."""
         for _ in range(_MAX_ALIASES):
             bindings = self.bindings(node) if spelling(node) else []
+            if len(bindings) > _MAX_ALIASES:
+                break
             values = [self.assigned(binding) for binding in bindings]
             if len(values) == 2 and isinstance(values[1], ast.Call) and isinstance(values[0], Function):
                 return values[1]  # `f = jit(f)`

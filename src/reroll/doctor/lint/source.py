@@ -15,6 +15,7 @@ from pathlib import Path
 from reroll.doctor.finding import Kind, is_ignored
 
 _PYTHON_CELL_MAGICS = ("time", "timeit", "capture", "prun")
+_IS_CODE = {"code": True, "markdown": False, "raw": False}
 _CELL_MAGIC = re.compile(r"\s*(?:#.*\n\s*)*%%(\w+)")
 _TIMING_MAGIC = re.compile(r"(\s*)((?:\w+\s*=\s*)?%(time|timeit)\s+(?:-[nrp]\s*\d+\s+|-[a-z]+\s+)*)(.*)")
 _OTHER_MAGIC = re.compile(r"(\s*)(?:(?:[\w, ]+=\s*)?(?:%%?[A-Za-z]|![^=])|\?|[\w.*]+\?+\s*$|(?:pip|cd|ls) )")
@@ -114,7 +115,7 @@ def _code_cells(data: bytes) -> list[tuple[int, str]]:
         return [
             (number, re.sub(r"\r\n?", "\n", "".join(cell["source"])))
             for number, cell in enumerate(notebook["cells"], 1)
-            if cell["cell_type"] == "code"
+            if _IS_CODE[cell["cell_type"]]
         ]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"not a version 4 notebook ({error}); save it again from Jupyter") from error

@@ -13,7 +13,7 @@ from reroll.doctor.observe.builds import BuildLog, Span
 from reroll.doctor.observe.clocks import ClockLog
 from reroll.doctor.observe.pending import Poller
 
-_TICK = 0.1
+_TICK = 0.2
 _only_observer = threading.Lock()
 
 

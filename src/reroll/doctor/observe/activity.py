@@ -15,14 +15,14 @@ from reroll.doctor.lint.values import UPDATES
 from reroll.doctor.observe.builds import BuildLog, code_of, function_name, is_own, name_in
 from reroll.doctor.observe.patch import harmless, wrap
 from reroll.doctor.observe.pending import ARRAY, Poller
-from reroll.doctor.observe.stack import Stack, frame_dropping_result, user_stack
+from reroll.doctor.observe.stack import Site, Stack, frame_dropping_result, site_of, user_stack
 
 MANY_LEAVES = 150
 
 # Recording an event can cost as much as a small operation. So when the allowance is spent the probes
 # come off, until the next tick adds to it, and the tallies become lower bounds.
-_ALLOWANCE = 20_000.0
-_ALLOWANCE_A_TICK = 100
+_ALLOWANCE = 6000.0
+_ALLOWANCE_A_TICK = 80
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Waits(Tally):
 
 class Activity:
     def __init__(self, builds: BuildLog, poller: Poller) -> None:
-        self.calls: dict[tuple[Stack, str], Calls] = {}
-        self.waits: dict[Stack, Waits] = {}
+        self.calls: dict[tuple[Site, str], Calls] = {}
+        self.waits: dict[Site, Waits] = {}
         self.updates: dict[tuple[Stack, bool], Tally] = {}  # by line, and whether it drops the result
         self.is_complete = True
         self.last_wait = 0.0
@@ -151,13 +151,13 @@ class Activity:
         self.last_dispatch[own] = Dispatch(name, stack, perf_counter())
         if self.last_result is not None:
             self.last_result[own] = result
-        if (calls := self.calls.get((stack[:1], name))) is None:
+        if (calls := self.calls.get(key := (site_of(stack), name))) is None:
             sizes = (
                 [leaf.nbytes if type(leaf) in (ARRAY, np.ndarray) else 0 for leaf in jax.tree.leaves(args)]
                 if own
                 else []
             )
-            calls = self.calls[stack[:1], name] = Calls(stack, leaves=len(sizes), bytes=sum(sizes))
+            calls = self.calls[key] = Calls(stack, leaves=len(sizes), bytes=sum(sizes))
         calls.count += 1
         if own and calls.code is None:
             calls.code = code_of(jitted)
@@ -194,8 +194,8 @@ class Activity:
             self.last_wait = perf_counter()
             self._waiting.discard(thread)
             stack = user_stack()
-            if (waits := self.waits.get(stack[:1])) is None:
-                waits = self.waits[stack[:1]] = Waits(stack, explicit=explicit)
+            if (waits := self.waits.get(site := site_of(stack))) is None:
+                waits = self.waits[site] = Waits(stack, explicit=explicit)
             waits.seconds += self.last_wait - start
             seen = self._dispatched[False], self._dispatched[True]
             if seen != waits.seen:

@@ -13,8 +13,7 @@ from reroll.doctor.lint.stopwatches import TIME_CLOCKS
 from reroll.doctor.observe.activity import Activity, Dispatch
 from reroll.doctor.observe.patch import wrap
 from reroll.doctor.observe.pending import Pending, Poller
-from reroll.doctor.observe.stack import Stack, is_user_file, user_stack
-from reroll.graph.source import Frame
+from reroll.doctor.observe.stack import Site, Stack, is_user_file, site_of, user_stack
 
 _READINGS_A_LINE = 200
 
@@ -39,8 +38,8 @@ class ClockLog:
     def __init__(self, activity: Activity, poller: Poller) -> None:
         self.readings: list[Reading] = []
         self.timeits: list[tuple[Reading, Reading]] = []
-        self.full_since: dict[Frame, float] = {}  # when a line's readings stopped being recorded
-        self._counts: Counter[Frame] = Counter()
+        self.full_since: dict[Site, float] = {}  # when a line's readings stopped being recorded
+        self._counts: Counter[Site] = Counter()
         self._activity, self._poller = activity, poller
         self._active = False
 
@@ -56,12 +55,12 @@ class ClockLog:
 
     def _read(self, clock: Any) -> Any:
         caller = sys._getframe(2)
-        frame = caller.f_code, caller.f_lasti
-        if not self._active or not is_user_file(frame[0].co_filename) or frame in self.full_since:
+        site = site_of(((caller.f_code, caller.f_lasti),))
+        if site in self.full_since or not self._active or not is_user_file(caller.f_code.co_filename):
             return clock()
-        self._counts[frame] += 1
-        if self._counts[frame] > _READINGS_A_LINE:
-            self.full_since[frame] = perf_counter()
+        self._counts[site] += 1
+        if self._counts[site] > _READINGS_A_LINE:
+            self.full_since[site] = perf_counter()
         else:
             self.readings.append(self._reading())
         return clock()

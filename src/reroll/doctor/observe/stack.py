@@ -10,6 +10,7 @@ from reroll.calls.program import run_program
 from reroll.graph.source import UNKNOWN, Frame, Place, is_library_file, is_program_file, line_at
 
 Stack = tuple[Frame, ...]  # innermost first
+Site = tuple[int, int]
 
 _OWN_FOLDER = os.path.dirname(__file__)
 _LAUNCHER = run_program.__code__
@@ -70,6 +71,11 @@ def frame_dropping_result() -> Stack:
 @functools.lru_cache(maxsize=1024)
 def _operation_after(code: CodeType, offset: int) -> str:
     return next((item.opname for item in dis.get_instructions(code) if item.offset > offset), "")
+
+
+def site_of(stack: Stack) -> Site:
+    """A key for the innermost frame, good while `stack` is kept. Hashing code would read all of it."""
+    return (id(stack[0][0]), stack[0][1]) if stack else (0, 0)
 
 
 def place_in(stack: Stack) -> Place:
