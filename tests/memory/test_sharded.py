@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from memory.tiling_support import assert_agree, normal
+from memory.tiling_support import QUICK, assert_agree, normal
 
 import reroll
 
@@ -24,7 +24,7 @@ def scores(x, y):
 
 PROGRAMS = {
     "rows": lambda x, y: jax.nn.softmax(scores(x, y)) @ y,
-    "argmax": lambda x, y: scores(x, y).argmax(1),
+    "argmax": lambda x, y: (jnp.round(x) @ jnp.round(y).T).argmax(1),
     "columns": lambda x, y: scores(x, y).max(0),
     "total": lambda x, y: jnp.exp(scores(x, y)).sum(),
     "shared gradient": jax.grad(lambda x, y: jax.nn.logsumexp(scores(x, y), 1).sum(), 1),
@@ -42,8 +42,8 @@ def collectives(compiled):
 
 
 def assert_like_jax(fn, *args, **options):
-    ours = reroll.jit(fn, memory_limit=LIMIT, **options).lower(*args).compile()
-    theirs = jax.jit(fn, **options).lower(*args).compile()
+    ours = reroll.jit(fn, memory_limit=LIMIT, **options).lower(*args).compile(QUICK)
+    theirs = jax.jit(fn, **options).lower(*args).compile(QUICK)
     assert reroll.explain(fn, *args).memory_before.peak > 4 * LIMIT
     assert ours.memory_analysis().temp_size_in_bytes <= LIMIT
     assert collectives(ours) <= collectives(theirs)
@@ -78,7 +78,7 @@ def test_devices_talk_once_and_not_for_each_tile(name, kind):
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_argmax_across_shards(kind):
     def best(x, y):
-        return scores(x, y).argmax(0)
+        return (jnp.round(x) @ jnp.round(y).T).argmax(0)
 
     args = jax.device_put(X, rows_of(kind)), Y[:11]
     assert_agree(reroll.jit(best, memory_limit=1000)(*args), jax.jit(best)(*args))

@@ -28,8 +28,12 @@ def assert_agree(ours, theirs, tolerance=1e-4):
             np.testing.assert_array_equal(one, other)
 
 
+def compile_quickly(fn, *args):
+    return jax.jit(fn).lower(*args).compile(QUICK)
+
+
 def run(closed, args):
-    return jax.jit(jaxpr_as_fun(closed), compiler_options=QUICK)(*args)
+    return compile_quickly(jaxpr_as_fun(closed), *args)(*args)
 
 
 def tile_above(big, fn, *args, devices=1):
@@ -46,7 +50,3 @@ def assert_tiles(fn, *args, big=1024, tolerance=1e-4):
     assert estimate(tiled).buffers[0].size <= 2 * big
     assert_agree(run(tiled, args), run(traced, args), tolerance)
     return decisions
-
-
-def scratch(jitted, *args):
-    return jitted.lower(*args).compile().memory_analysis().temp_size_in_bytes

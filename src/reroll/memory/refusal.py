@@ -11,7 +11,8 @@ def refusal(limit: int, memory: Memory, needed: int, obstacle: str) -> MemoryLim
     if memory.buffers:
         buffer = memory.buffers[0]
         where = f"{buffer.place}: "
-        array = f"a {buffer.type} array of {format_size(buffer.size)}"
+        count, noun = ("a", "array") if buffer.copies == 1 else (buffer.copies, "arrays")
+        array = f"{count} {buffer.type} {noun} of {format_size(buffer.size)}"
         cause = f"`{buffer.operation}` makes {array}, which {obstacle}"
     return MemoryLimitError(
         f"{where}memory_limit={format_size(limit)!r} cannot be met: {cause}. "
