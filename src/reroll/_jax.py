@@ -304,19 +304,6 @@ def without_dead_code(closed: ClosedJaxpr, outputs: Sequence[bool] | None = None
     return ClosedJaxpr(jaxpr, [const for const, keep in zip(closed.consts, kept) if keep])
 
 
-@contextlib.contextmanager
-def inside(eqn: Any) -> Iterator[None]:
-    """The context in which the bodies of `eqn` were traced."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(eqn.ctx.manager)
-        if eqn.primitive.name == "shard_map":
-            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
-            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
-            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
-            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
-        yield
-
-
 def has_side_effects(effects: Any) -> bool:
     """Whether any of `effects` does more than mark the use of a named axis."""
     return not all(isinstance(effect, core.NamedAxisEffect) for effect in effects)

@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from jax import jit
-from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
 from reroll.graph.bodies import REWRITABLE, map_bodies
@@ -36,9 +33,9 @@ class Attempt:
         """`jaxpr` with its big intermediates tiled; the very same object if there is nothing to do."""
         if largest_array(jaxpr) <= self.big:
             return jaxpr
-        flow = self._read(_jax.without_dead_code(jaxpr), caller)
+        flow = self._read(jaxpr, caller)
         if not self.only_gains and (run := recomputing(flow)):
-            flow = self._read(_retrace(run, jaxpr), caller)
+            flow = self._read(_jax.retrace(run, jaxpr, enclose_constants=False), caller)
         tilings = [tiling for tiling in plan_tilings(flow, not self.only_gains) if self._accept(tiling, flow)]
         tiled = {id(step.eqn) for tiling in tilings for step in tiling.steps}
         eqns = [eqn if id(eqn) in tiled else self._tile_bodies(eqn) for eqn in flow.eqns]
@@ -47,23 +44,23 @@ class Attempt:
         for tiling in tilings:
             check_tiling(tiling.steps, tiling.sinks, tiling.sizes, tiling.spans)
         flat = dataclasses.replace(flow.flat, eqns=eqns)
-        rewritten = _retrace(functools.partial(run_tiled, flat, tilings, flow.lazy), jaxpr)
+        run = functools.partial(run_tiled, flat, tilings, flow.lazy)
+        rewritten = _jax.without_dead_code(_jax.retrace(run, jaxpr, enclose_constants=caller is not None))
         check_types(jaxpr, rewritten)
-        if rewritten.consts and caller is not None:  # a body may have no constants, but a `jit` in it may
-            rewritten = _retrace(jit(jaxpr_as_fun(rewritten)), jaxpr)
         return rewritten
 
     def _read(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None) -> Dataflow:
         def passes_big(eqn: JaxprEqn) -> bool:
             return any(bytes_of(atom.aval) > self.big for atom in (*eqn.invars, *eqn.outvars))
 
+        flat = flatten(_jax.without_dead_code(jaxpr), caller, passes_big)
         in_shard = caller is not None and caller.primitive.name == "shard_map"
-        return Dataflow(flatten(jaxpr, caller, passes_big), self.big, 1 if in_shard else self.devices)
+        return Dataflow(flat, self.big, 1 if in_shard else self.devices)
 
     def _tile_bodies(self, eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name not in REWRITABLE:
             return eqn
-        with _jax.inside(eqn):
+        with _jax.context_of_bodies(eqn):
             return map_bodies(eqn, lambda body: self.tile(body, eqn))
 
     def _accept(self, tiling: Tiling, flow: Dataflow) -> bool:
@@ -79,7 +76,3 @@ class Attempt:
             TileDecision(place_of(eqn), aval_of(var).dtype.name, shape, tile, count, reason)
         )
         return objection is None
-
-
-def _retrace(run: Callable[..., Any], like: ClosedJaxpr) -> ClosedJaxpr:
-    return _jax.without_dead_code(_jax.trace_flat(run, like.in_avals, "tiled"))

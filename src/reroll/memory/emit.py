@@ -8,12 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters.ad import zeros_like_aval
 from jax.lax import convert_element_type_p, fori_loop, select
 
-from reroll.graph.bind import bind
+from reroll.graph.bind import bind, in_place_of
 from reroll.memory.blockwise import run_step
 from reroll.memory.cuts import Span, Window
 from reroll.memory.flat import Flat, read, variables
@@ -50,7 +49,7 @@ def run_tiled(flat: Flat, tilings: Sequence[Tiling], lazy: set[Var], *args: Any)
 def _run_loop(tiling: Tiling, values: dict[Var, Any]) -> dict[Var, Any]:
     eqn = tiling.sinks[0].eqn
     collectors = {sink: collector_of(sink) for sink in tiling.sinks}
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+    with in_place_of(eqn):
         totals = [list(map(_zeros, collector.types(sink))) for sink, collector in collectors.items()]
         for spans in itertools.product(*tiling.spans):
             trip = functools.partial(_run_trip, tiling.steps, collectors, values, spans)

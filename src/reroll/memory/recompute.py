@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from reroll import _jax
-from reroll.graph.bind import bind
+from reroll.graph.bind import bind, in_place_of
 from reroll.memory.buffers import bytes_of
 from reroll.memory.control import count_invariants, is_control_flow, replay
 from reroll.memory.dataflow import Dataflow
@@ -57,7 +56,7 @@ def recomputing(flow: Dataflow) -> Callable[..., list[Any]] | None:
                         operands[position] = (deferred if position < fixed else stacked).get(
                             atom, values[atom]
                         )
-                with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+                with in_place_of(eqn):
                     results = _run_loop(eqn, operands, residuals[index], flow.big, stacked)
             else:
                 results = bind(eqn, operands)
