@@ -76,13 +76,13 @@ def test_a_function_that_always_compiles_is_pointed_out():
 
 
 def test_the_call_at_which_compiling_pays_off():
-    blank = reroll.bench(int, budget=0)["int"]
-    rows = (("plain", 2.0, 2.0), ("quick", 10.0, 1.0), ("slow", 10.0, 3.0))
+    blank = dataclasses.replace(reroll.bench(int, budget=0)["int"], spread=0.1)
+    rows = (("plain", 2.0, 2.0), ("quick", 10.0, 1.0), ("slow", 10.0, 3.0), ("close", 10.0, 1.99))
     comparison = Comparison(
         [dataclasses.replace(blank, name=n, first_call=first, run=run) for n, first, run in rows]
     )
     assert comparison.pays_off("quick") == 9  # 10 + 8 * 1 == 9 * 2
-    assert comparison.pays_off("slow") is None
+    assert comparison.pays_off("slow") is comparison.pays_off("close") is None
     assert comparison.pays_off("quick", against="slow") == 1
     assert "at call 9" in str(comparison)
 

@@ -78,13 +78,15 @@ class Comparison(Mapping[str, Timing]):
     def pays_off(self, name: str, against: str | None = None) -> int | None:
         """The number of calls from which `name` has taken no more time in all than `against`.
 
-        `against` defaults to the function with the quickest first call. None means never.
+        `against` defaults to the function with the quickest first call. None means that `name` is not
+        measurably quicker.
         """
         ours, theirs = self[name], self[against or self._baseline]
         behind, gain = ours.first_call - theirs.first_call, theirs.run - ours.run
         if behind <= 0 <= gain:
             return 1
-        return 1 + math.ceil(behind / gain) if gain > 0 else None
+        noise = sum(timing.spread / math.sqrt(timing.calls) for timing in (ours, theirs))
+        return 1 + math.ceil(behind / gain) if gain > noise else None
 
     @property
     def _baseline(self) -> str:
@@ -105,7 +107,7 @@ class Comparison(Mapping[str, Timing]):
 
     def _row(self, timing: Timing) -> list[str]:
         calls = self.pays_off(timing.name)
-        payoff = "baseline" if timing.name == self._baseline else f"at call {calls:,}" if calls else "never"
+        payoff = "baseline" if timing.name == self._baseline else f"at call {calls:,}" if calls else "no gain"
         times = (
             timing.trace,
             timing.lower,

@@ -10,7 +10,7 @@ import jax
 
 from reroll import _jax
 
-ARRAY: type = _jax.observation_points()["fetch"][0]  # neither a tracer nor a wrapper of keys
+ARRAY: Any = _jax.observation_points()["fetch"][0]  # neither a tracer nor a wrapper of keys
 
 _POLL = 0.002
 _PATIENCE_AT_EXIT = 2.0

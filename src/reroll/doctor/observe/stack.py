@@ -13,6 +13,7 @@ Stack = tuple[Frame, ...]  # innermost first
 Site = tuple[int, int]
 
 _OWN_FOLDER = os.path.dirname(__file__)
+_TYPED_IN = ("<ipython", "<python-input", "<stdin", "<string", "<doctest")
 _LAUNCHER = run_program.__code__
 
 
@@ -21,8 +22,13 @@ def _distance(file: str) -> int:
     """0 for a file that the user can edit, 1 for other code of the program, and 2 for JAX's or ours."""
     if not is_program_file(file) or file.startswith("<frozen"):
         return 2
-    generated = file.startswith("<") and not file.startswith("<ipython")
+    generated = file.startswith("<") and not file.startswith(_TYPED_IN)
     return int(generated or is_library_file(file))
+
+
+def _distance_of(code: CodeType) -> int:
+    is_dataclass_init = code.co_filename == "<string>" and code.co_name == "__init__"
+    return 1 if is_dataclass_init else _distance(code.co_filename)
 
 
 def is_user_file(file: str) -> bool:
@@ -34,7 +40,7 @@ def user_stack() -> Stack:
     ranked: tuple[list[Frame], ...] = ([], [], [])
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not _LAUNCHER:
-        ranked[_distance(code.co_filename)].append((code, frame.f_lasti))
+        ranked[_distance_of(code)].append((code, frame.f_lasti))
         frame = frame.f_back
     return tuple(ranked[0] or ranked[1])
 
@@ -44,7 +50,7 @@ def library_entry() -> FrameType | None:
     entry = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _LAUNCHER:
-        distance = _distance(frame.f_code.co_filename)
+        distance = _distance_of(frame.f_code)
         if distance == 0:
             return entry
         entry = frame if distance == 1 else entry
