@@ -1,5 +1,6 @@
 """A drop-in `jax.jit` that rolls Python loops back up."""
 
+from reroll import _jax  # noqa: F401 (first, to refuse an unsupported JAX)
 from reroll.benchmark.measure import bench
 from reroll.calls.control_flow import cond, fori_loop, scan, switch, while_loop
 from reroll.calls.install import install, uninstall

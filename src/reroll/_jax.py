@@ -13,6 +13,14 @@ from typing import Any
 
 import jax
 import numpy as np
+
+# First, since on another version the imports below may fail with a message that explains nothing.
+if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
+    raise ImportError(
+        f"reroll supports JAX 0.10.2 to 0.12.x, but JAX {jax.__version__} is installed. "
+        'Run `pip install "jax>=0.10.2,<0.13"`.'
+    )
+
 from jax._src import (
     api,
     api_util,
@@ -36,12 +44,6 @@ from jax._src.interpreters import ad, batching, partial_eval, pxla
 from jax._src.lax import lax
 from jax._src.numpy import array_methods
 from jax.extend.core import ClosedJaxpr, Jaxpr
-
-if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
-    raise ImportError(
-        f"reroll supports JAX 0.10.2 to 0.12.x, but JAX {jax.__version__} is installed. "
-        'Run `pip install "jax>=0.10.2,<0.13"`.'
-    )
 
 # Later versions merged the two classes, so that any jaxpr may carry constants.
 JAXPRS_ARE_CLOSED: bool = Jaxpr is ClosedJaxpr
