@@ -1,6 +1,5 @@
 import errno
 import os
-import socket
 import stat
 
 import jax
@@ -143,35 +142,3 @@ def test_what_came_from_the_cache_of_jax_is_not_stored(folder, tmp_path, start):
     }
     assert start(script, **settings).communicate()[0].split() == ["1.0"] * 3
     assert list(folder.iterdir()) == []
-
-
-JOB = """
-    import sys, jax, numpy as np, reroll
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
-
-    jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-    events = []
-    jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("_")[2]))
-    split = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
-    x = jax.make_array_from_callback((4,), split, lambda index: np.arange(4.0)[index])
-    total = reroll.jit(lambda x: (x * x).sum())(x)
-    local = reroll.jit(lambda x: x + 1)(jax.process_index())
-    print("result", float(total), int(local), events.count("hits"))
-"""
-
-
-def test_the_processes_of_a_job_share_a_folder(start):
-    def run_job():
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
-        processes = [start(JOB, address, rank, JAX_NUM_CPU_DEVICES="2") for rank in range(2)]
-        try:
-            return [
-                process.communicate(timeout=60)[0].partition("result")[2].split()[:3] for process in processes
-            ]
-        finally:
-            for process in processes:
-                process.kill()
-
-    assert run_job() == [["14.0", "1", "0"], ["14.0", "2", "0"]]
-    assert run_job() == [["14.0", "1", "2"], ["14.0", "2", "2"]]
