@@ -1,0 +1,1 @@
+"""The parts of `compare.py`: measuring, the table's rows, and the manual's page."""
