@@ -37,10 +37,12 @@ def assert_same(ours, theirs, tolerance=1e-5):
 
 
 def assert_rolls(fn, *args, shrinks=3, tolerance=1e-5, **options):
-    """`fn` becomes at least `shrinks` times smaller and gives `jax.jit`'s results. Returns its jaxpr."""
+    """`fn` becomes at least `shrinks` times smaller and gives the same results. Returns its jaxpr."""
     jaxpr = rolled_jaxpr(fn, *args, **options)
     assert count_equations(jaxpr) * shrinks <= count_equations(jax.make_jaxpr(fn)(*args))
-    assert_same(reroll.jit(fn, cache=False, **options)(*args), jax.jit(fn)(*args), tolerance)
+    with jax.disable_jit():  # compiling it unrolled can take minutes
+        expected = fn(*jax.tree.map(jax.numpy.asarray, args))
+    assert_same(reroll.jit(fn, cache=False, **options)(*args), expected, tolerance)
     return jaxpr
 
 

@@ -73,7 +73,8 @@ def change_constant(graph, steps):
 
 
 def batch_a_recurrence(graph, steps):
-    steps[steps.index(loop := first(steps, Loop))] = Batch(loop.members[:, 0].tolist())
+    loop = first(steps, Loop)
+    steps[steps.index(loop)] = Batch(loop.members[:, 0].tolist())
 
 
 def overlap_writes(graph, steps):

@@ -189,3 +189,61 @@ def test_an_idle_slot_cannot_spoil_a_gradient():
 def test_a_program_without_repeats_is_untouched():
     jaxpr = jax.make_jaxpr(lambda x: jnp.sin(jnp.sin(jnp.sin(x) * 2) * 2) * 2)(1.0)
     assert reroll.pipeline.rewrite(jaxpr, reroll.options.Options()).jaxpr is jaxpr
+
+
+def test_apply_is_not_taken_for_set():
+    def fn(xs):
+        for i in range(N):
+            xs = xs.at[i].apply(jnp.sin)
+        return xs
+
+    assert_same(reroll.jit(fn, optimize="compile")(normal(N)), jnp.sin(normal(N)))
+
+
+def test_a_rule_that_clips_still_clips_each_iteration():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+    def fn(w):
+        return sum(clipped(w) * (i + 2) for i in range(N))
+
+    assert jax.grad(reroll.jit(fn))(1.0) == N
+
+
+def test_a_singular_constant_start_does_not_spoil_forward_derivatives():
+    def fall(drag):
+        speed = jnp.zeros(2)
+        for _ in range(N):
+            speed += 0.1 * (jnp.array([0.0, -9.8]) - drag * jnp.linalg.norm(speed) * speed)
+        return speed
+
+    assert "scan" in primitives(rolled_jaxpr(fall, 0.1))
+    assert_same(jax.jacfwd(reroll.jit(fall))(0.1), jax.jacfwd(fall)(0.1), tolerance=1e-4)
+
+
+def test_a_helper_may_close_over_a_key():
+    key = jax.random.key(0)
+    helper = jax.jit(lambda x: x / 2 + jax.random.uniform(key))
+    assert_rolls(lambda x: functools.reduce(lambda x, _: helper(x), range(N), x), 1.0)
+
+
+def test_loops_that_search_sorted_arrays_roll():
+    def fn(x, knots):
+        for i in range(N):
+            x = jnp.interp(x + i / N, knots, jnp.cos(knots)) + knots[jnp.searchsorted(knots, x) % 9] / 9
+        return x
+
+    assert_rolls(fn, 0.3, jnp.linspace(-2, 2, 9))
+
+
+def test_an_unused_singular_result_does_not_spoil_a_gradient():
+    step = jax.jit(lambda x, t: (jnp.sin(x) + 1, jnp.sqrt(x * t)))
+
+    def fn(x):
+        total = 0.0
+        for t in range(N):
+            x, root = step(x, float(t))
+            total += root if t else 0
+        return total
+
+    assert_same(jax.grad(reroll.jit(fn))(0.5), jax.grad(fn)(0.5), tolerance=1e-4)

@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
+from reroll.graph.collector import collecting_rarely
 
 Key = int | str  # an argument's position or keyword
 
@@ -99,7 +100,8 @@ def trace_call(
         results.append(rest)
         return outputs
 
-    jaxpr = _jax.trace_flat(flat, list(map(jax.typeof, inputs)), _jax.describe(fn, input_names))
+    with collecting_rarely():
+        jaxpr = _jax.trace_flat(flat, list(map(jax.typeof, inputs)), _jax.describe(fn, input_names))
     return TracedCall(jaxpr, inputs, results.pop())
 
 

@@ -37,6 +37,7 @@ class Load:
     work: float = 0  # in units of one addition of one element
     largest: int = 0  # bytes of its biggest result or intermediate
     products: bool = False  # whether it has a matrix product
+    singular: bool = False  # whether its slope can be infinite
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -46,6 +47,7 @@ class Load:
             times * sum(load.work for load in loads),
             max((load.largest for load in loads), default=0),
             any(load.products for load in loads),
+            any(load.singular for load in loads),
         )
 
 

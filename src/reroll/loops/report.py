@@ -37,7 +37,7 @@ class _Tally:
 
     @property
     def trips(self) -> int:
-        """The most times that a good part of its body ran. A library's inner loops count only as a last resort."""
+        """The most times that a good part of its body ran. A library's loops count as a last resort."""
         sizes = self.sizes[True] or self.sizes[False]
         usual = [size for size, families in sizes.items() if 4 * families >= sizes.total()]
         return max(usual or sizes, default=0)
@@ -129,7 +129,8 @@ def _changing_shape(tally: _Tally) -> tuple[str | None, int]:
     changing = []
     for (site, _), ops in tally.variants.items():
         kinds = list(dict.fromkeys(op.results[0] for op in ops if op.results))
-        if len(kinds) >= max(FEWEST_REPEATS, tally.trips // 2):
+        alike = len({(kind.aval.dtype, len(kind.shape)) for kind in kinds if kind.stackable}) == 1
+        if alike and len(kinds) > max(FEWEST_REPEATS, tally.trips // 2):
             changing.append((assigned_name(site), kinds))
     if not changing:
         return None, most

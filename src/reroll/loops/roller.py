@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import itertools
+import operator
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +15,7 @@ from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
 from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.collector import collecting_rarely
-from reroll.graph.source import UNKNOWN, place_of
+from reroll.graph.source import UNKNOWN, is_program_file, place_of
 from reroll.loops.check import check_plan
 from reroll.loops.choose import Setting
 from reroll.loops.costs import current_costs
@@ -26,9 +28,11 @@ from reroll.loops.plan import Step
 from reroll.loops.planner import Planner
 from reroll.loops.read.catalogue import Catalogue
 from reroll.loops.read.normalise import normalised
+from reroll.loops.read.reader import hides_loops
 from reroll.loops.report import decisions
 from reroll.options import Options
 
+_TRACEBACK = operator.attrgetter("source_info.traceback")
 _WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
 
 
@@ -158,10 +162,24 @@ _WARNED: dict[Any, Any] = {}
 
 
 def _may_repeat(jaxpr: ClosedJaxpr) -> bool:
-    if len(jaxpr.eqns) < FEWEST_REPEATS or jaxpr.jaxpr.is_high:
+    """A quick look, which spares straight code the cost of being read."""
+    if not jaxpr.eqns:
         return False
-    # The levels of a recursion differ in their whole call stacks, so only operations are counted.
-    return max(collections.Counter([eqn.primitive for eqn in jaxpr.eqns]).values()) >= FEWEST_REPEATS
+    runs = [(traceback, len(list(run))) for traceback, run in itertools.groupby(jaxpr.eqns, _TRACEBACK)]
+    if max(collections.Counter(traceback for traceback, _ in runs).values()) >= FEWEST_REPEATS:
+        return True
+    if max(length for _, length in runs) >= FEWEST_REPEATS or any(map(hides_loops, jaxpr.eqns)):
+        return True
+    # The levels of a recursion all differ in their call stacks.
+    codes, offsets = max(
+        (traceback.raw_frames() for traceback, _ in runs if traceback),
+        key=lambda frames: len(frames[0]),
+        default=((), ()),
+    )
+    calls = collections.Counter(
+        frame for frame in zip(codes, offsets) if is_program_file(frame[0].co_filename)
+    )
+    return max(calls.values(), default=0) >= FEWEST_REPEATS
 
 
 def _much_smaller(graph: Graph, jaxpr: ClosedJaxpr) -> bool:

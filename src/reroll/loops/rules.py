@@ -39,8 +39,15 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_RANDOM.split(), Rule(pure=True, work=60)),
 }
 
-# Pure if their bodies are. `cond` and `while` are not here: under `vmap` they run every branch.
-AS_PURE_AS_BODY = frozenset({"jit", "closed_call", "remat2", "scan", "custom_jvp_call", "custom_vjp_call"})
+# Pure if their bodies are. Under `vmap`, `cond` and `while` run every branch. A `custom_vjp` rule need
+# not be linear (it may clip), so sharing or batching its calls would change the gradient.
+AS_PURE_AS_BODY = frozenset({"jit", "closed_call", "remat2", "scan", "custom_jvp_call"})
+
+# Their slope is infinite somewhere, typically at the zeros that a loop starts from.
+_SINGULAR = (
+    "div sqrt rsqrt cbrt log log2 log1p pow asin acos atan2 acosh atanh erf_inv lgamma digamma cholesky"
+)
+SINGULAR = frozenset(_SINGULAR.split())
 
 # Accumulations that may become reductions: always for exact types, and these also for floats.
 REDUCIBLE = frozenset({"add", "add_any", "sub", "mul", "max", "min", "and", "or", "xor"})

@@ -15,7 +15,7 @@ from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RES
 from reroll.loops.dataflow import INDEX
 from reroll.loops.ops import Load, Primitive, Type
 from reroll.loops.read.identity import Identities
-from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES
+from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR
 
 # Their parameters hold no floats or closures, so `==` compares them exactly.
 _PLAIN_PARAMS = frozenset({*RULES, "jit"}) - {"gather"}
@@ -113,7 +113,7 @@ class Catalogue:
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:
             work = rule.work * _elements(eqn, (*results, *operands), operands)
-            load = Load(1, 0 if rule.fusible else 1, work, largest, name == "dot_general")
+            load = Load(1, 0 if rule.fusible else 1, work, largest, name == "dot_general", name in SINGULAR)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
         return Primitive(name, results, load, pure, bool(eqn.effects))
@@ -132,7 +132,8 @@ class Catalogue:
 
         def note(index: int, position: int, kind: Type, value: Any) -> Hashable:
             if (array := as_constant(value, kind)) is None:
-                return kind, id(value) if np.ndim(value) else self._identities.key(np.asarray(value)[()])
+                is_number = not kind.shape and not isinstance(value, jax.Array)
+                return kind, np.asarray(value).tobytes() if is_number else id(value)
             inner.append(Inner((id(body), index, position), kind, array, array.tobytes()))
             return kind
 

@@ -79,7 +79,8 @@ class Identities:
         if not own and _assigns_captures(code):
             return id(function)
         captured = [self._cell(cell, own) for cell in function.__closure__ or ()]
-        defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items()
+        attributes = () if own else vars(function).items()
+        defaults = function.__defaults__, *(function.__kwdefaults__ or {}).items(), *attributes
         return id(code), id(function.__globals__), self.key(defaults, False), *captured
 
     def _cell(self, cell: Any, held_by_jax: bool) -> Hashable:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
-from reroll.loops.dataflow import Graph
+from reroll.loops.dataflow import Family, Graph
 from reroll.loops.ops import Primitive
 from reroll.loops.read.catalogue import Catalogue, Inner
 from reroll.loops.read.reader import Reader
@@ -21,6 +21,7 @@ def normalised(jaxpr: ClosedJaxpr, catalogue: Catalogue) -> tuple[Graph, list[An
     _drop_dead(graph)
     _sink_rows(graph, reader.unstacked)
     _share_repeated_work(graph)
+    _set_singularities_apart(graph)
     return graph, constants
 
 
@@ -104,3 +105,28 @@ def _share_repeated_work(graph: Graph) -> None:
     graph.outputs = [renamed.get(value, value) for value in graph.outputs]
     if len(dropped) < len(duplicates):
         _drop_dead(graph)
+
+
+def _set_singularities_apart(graph: Graph) -> None:
+    """Keep out of a loop the likes of `sqrt(0)` that JAX would never differentiate.
+
+    Those are on constants, or make a result that nothing uses. In a loop, their infinite slope would
+    meet a tangent or cotangent of zero and give NaN.
+    """
+    args, families = graph.args, graph.families
+    singular = [node for node in graph.nodes if graph.ops[node].load.singular]
+    fixed, used = set(graph.constants), set(graph.outputs)
+    for node in graph.nodes if singular else ():
+        used.update(args[node])
+        if fixed.issuperset(args[node]):
+            fixed.update(graph.results(node))
+    members: dict[Family, list[int]] = collections.defaultdict(list)
+    for node in singular:
+        members[families[node]].append(node)
+    for family, nodes in members.items():
+        roles = [(node in fixed, *[value in used for value in graph.results(node)]) for node in nodes]
+        usual = collections.Counter(roles).most_common(1)[0][0]
+        # Dropping part of the final state is common and peeling for it dear. `lax.scan` does not either.
+        for node, role in zip(nodes[:-1], roles):
+            if role != usual:
+                families[node] = family.relative(role)

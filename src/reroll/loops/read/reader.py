@@ -109,8 +109,7 @@ class Reader:
         return value
 
     def _inline(self, eqn: JaxprEqn, args: tuple[int, ...], scope: Scope) -> list[int] | None:
-        """Read through a call whose many operands and results hide the loop that makes or uses them."""
-        if len(args) + len(eqn.outvars) < _WIDE_BOUNDARY or not _jax.is_plain_call(eqn):
+        if not hides_loops(eqn):
             return None
         body = eqn.params["jaxpr"]
         if self._inlined + len(body.eqns) > _MOST_INLINED:
@@ -127,6 +126,12 @@ class Reader:
 
 
 _CALL = Op("jit", (), Load())
+
+
+def hides_loops(eqn: JaxprEqn) -> bool:
+    """Whether to read through a call: many operands and results are those of a loop that is cut in two."""
+    wide = len(eqn.invars) + len(eqn.outvars) >= _WIDE_BOUNDARY
+    return wide and eqn.primitive.name == "jit" and _jax.is_plain_call(eqn)
 
 
 def _convert(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:

@@ -176,7 +176,8 @@ def _scatter(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
             return None
         starts[axis] = start
     if eqn.primitive.name == "scatter":
-        return _write(reader, eqn, array, update, starts, sizes, "set")
+        is_set = eqn.params["update_jaxpr"] is None  # `.at[i].apply(f)` has a body
+        return _write(reader, eqn, array, update, starts, sizes, "set") if is_set else None
     return (
         None
         if graph.types[array].aval.dtype == bool
