@@ -43,20 +43,25 @@ from jax._src.export import _export
 from jax._src.interpreters import ad, batching, partial_eval, pxla
 from jax._src.lax import lax
 from jax._src.numpy import array_methods
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr
 
-# Later versions merged the two classes, so that any jaxpr may carry constants.
-JAXPRS_ARE_CLOSED: bool = Jaxpr is ClosedJaxpr
+# --- Tracing ---
 
 # JAX's own, even if `install()` has replaced the public names.
 jit, pmap, grad, value_and_grad = jax.jit, jax.pmap, jax.grad, jax.value_and_grad
 
-canonical = dtypes.canonicalize_value
-is_outside_jax = source_info_util.is_user_filename
+is_eager = core.trace_state_clean
+is_under_jit = core.unsafe_am_i_under_a_jit
 
 
-def as_closed(jaxpr: Any) -> ClosedJaxpr:
-    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+def is_staging() -> bool:
+    """Whether an operation would go straight into a jaxpr, with no other transformation in between."""
+    return type(core.trace_ctx.trace) is partial_eval.DynamicJaxprTrace
+
+
+def trace_settings() -> list[Any]:
+    """The settings that JAX keys its own traces by, context managers included."""
+    return [value for value in config.trace_context() if not isinstance(value, core.AxisEnv)]
 
 
 def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo:
@@ -64,9 +69,26 @@ def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo
     return core.DebugInfo("jit", api_util.fun_sourceinfo(fn), tuple(arg_names), None)
 
 
-def is_staging() -> bool:
-    """Whether an operation would go straight into a jaxpr, with no other transformation in between."""
-    return type(core.trace_ctx.trace) is partial_eval.DynamicJaxprTrace
+def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str | core.DebugInfo) -> ClosedJaxpr:
+    """`jax.make_jaxpr` for flat arguments and results, without the half millisecond that it spends on jit."""
+    info = core.DebugInfo(name, name, None, None) if isinstance(name, str) else name
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
+        linear_util.wrap_init(flat, debug_info=info), types
+    )
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def retrace(flat: Callable[..., Any], like: ClosedJaxpr, *, enclose_constants: bool) -> ClosedJaxpr:
+    """Trace a replacement for `like`. `enclose_constants` hides new ones in a call, as nested bodies need."""
+    info = like.jaxpr.debug_info.with_unknown_names()
+    with source_info_util.reset_name_stack():
+        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
+            linear_util.wrap_init(flat, debug_info=info), like.in_avals
+        )
+    closed = ClosedJaxpr(jaxpr, consts)
+    if consts and enclose_constants:
+        return retrace(jit(core.jaxpr_as_fun(closed)), like, enclose_constants=False)
+    return closed
 
 
 def inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
@@ -97,26 +119,84 @@ def inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     return list(map(tracer, jaxpr.outvars))
 
 
-is_eager = core.trace_state_clean
-is_under_jit = core.unsafe_am_i_under_a_jit
+@contextlib.contextmanager
+def context_of_bodies(eqn: Any) -> Iterator[None]:
+    """The mesh and axis names under which the bodies of `eqn` were traced."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(eqn.ctx.manager)
+        if eqn.primitive.name == "shard_map":
+            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
+            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
+            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+        yield
 
 
-def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str | core.DebugInfo) -> ClosedJaxpr:
-    """`jax.make_jaxpr` for flat arguments and results, without the half millisecond that it spends on jit."""
-    info = core.DebugInfo(name, name, None, None) if isinstance(name, str) else name
-    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
-        linear_util.wrap_init(flat, debug_info=info), types
-    )
-    return ClosedJaxpr(jaxpr, consts)
+# --- Types and values ---
+
+canonical = dtypes.canonicalize_value
 
 
-def with_consts_as_inputs(closed: ClosedJaxpr) -> ClosedJaxpr:
-    return as_closed(partial_eval.convert_constvars_jaxpr(closed.jaxpr))
+def needs_x64(dtype: Any) -> bool:
+    return bool(dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
 
 
 def typed_copy(value: Any, aval: Any) -> Any:
     """A copy of `value` that can stand in a jaxpr as a literal or constant of type `aval`."""
     return literals.TypedNdArray(np.array(value, aval.dtype), aval)
+
+
+def as_weak_as(value: Any, aval: Any) -> Any:
+    if type(aval) is not core.ShapedArray or core.typeof(value).weak_type == aval.weak_type:
+        return value
+    return lax._convert_element_type(value, aval.dtype, weak_type=aval.weak_type)
+
+
+# --- Reading jaxprs ---
+
+
+def as_closed(jaxpr: Any) -> ClosedJaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def scan_arity(eqn: Any) -> tuple[int, int]:
+    """How many constants, and then how many carries, lead the operands of a `scan`."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_plain_call(jit_eqn: Any) -> bool:
+    """Whether a `jit` equation does nothing but call its body."""
+    params = jit_eqn.params
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    layouts = *params["in_layouts"], *params["out_layouts"]
+    unplaced = all(s is sharding_impls.UNSPECIFIED for s in shardings) and not any(layouts)
+    alike = all(eqn.ctx == jit_eqn.ctx for eqn in params["jaxpr"].eqns[:1])
+    return unplaced and alike and not params["compiler_options_kvs"] and not jit_eqn.effects
+
+
+def has_side_effects(effects: Any) -> bool:
+    """Whether any of `effects` does more than mark the use of a named axis."""
+    return not all(isinstance(effect, core.NamedAxisEffect) for effect in effects)
+
+
+def uses_refs(closed: ClosedJaxpr) -> bool:
+    """Whether the program takes, makes or returns a mutable array, or anything else but plain arrays."""
+    plain = all(isinstance(aval, core.ShapedArray) for aval in (*closed.in_avals, *closed.out_avals))
+    return not plain or any(isinstance(effect, core.InternalMutableArrayEffect) for effect in closed.effects)
+
+
+# --- Rewriting jaxprs ---
+
+
+def with_equations(closed: ClosedJaxpr, eqns: Sequence[Any]) -> ClosedJaxpr:
+    return ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+
+
+def with_consts_as_inputs(closed: ClosedJaxpr) -> ClosedJaxpr:
+    return as_closed(partial_eval.convert_constvars_jaxpr(closed.jaxpr))
 
 
 def with_leading_inputs(primitive: str, params: dict[str, Any], count: int) -> dict[str, Any]:
@@ -137,6 +217,68 @@ def with_leading_inputs(primitive: str, params: dict[str, Any], count: int) -> d
         consts, *rest = params["ft_in"].unpack()
         changed = {"ft_in": flattree.pack((flattree.nones(len(consts) + count), *rest))}
     return params | changed
+
+
+def in_basic_primitives(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """`closed` with composite operations, such as `searchsorted`, written out as lowering would."""
+    return partial_eval.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
+
+
+def without_dead_code(closed: ClosedJaxpr, outputs: Sequence[bool] | None = None) -> ClosedJaxpr:
+    """`closed` with only the chosen `outputs` and what they need, inside loops too. Every input stays."""
+    used = [True] * len(closed.out_avals) if outputs is None else list(outputs)
+    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, used, instantiate=True)
+    return ClosedJaxpr(jaxpr, [const for const, keep in zip(closed.consts, kept) if keep])
+
+
+jvp_jaxpr = ad.jvp_jaxpr
+batch_jaxpr = batching.batch_jaxpr2
+
+
+def transpose_jaxpr(closed: ClosedJaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of those `args` that are undefined. The jaxpr need be linear only in them."""
+    linear = list(map(ad.is_undefined_primal, args))
+    known, rest, _, _ = partial_eval.partial_eval_jaxpr_nounits(closed, linear, instantiate=True)
+    residuals = core.jaxpr_as_fun(known)(*(arg for arg, unknown in zip(args, linear) if not unknown))
+    inputs = [*residuals, *filter(ad.is_undefined_primal, args)]
+    return ad.backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)[len(residuals) :]
+
+
+# --- Source locations and names ---
+
+is_outside_jax = source_info_util.is_user_filename
+
+# Their frames only dispatch an operator: `0.0 + x` and `y + x` take different routes through them.
+DISPATCH_FILES = core.__file__, array_methods.__file__
+
+
+def hide_frames(file: str) -> None:
+    """Keep the frames of `file` out of the source locations and tracebacks that JAX shows."""
+    source_info_util.register_exclusion(file)
+    traceback_util.register_exclusion(file)
+
+
+def frames_inside_trace(codes: Sequence[CodeType]) -> int:
+    """How many of a traceback's frames, innermost first, were entered after tracing began."""
+    names = [code.co_name for code in reversed(codes)]
+    starts = (at for at, name in enumerate(names) if name.startswith("trace_to_jaxpr"))
+    return len(codes) - next(starts, 0)
+
+
+def transforms_in(name_stack: Sequence[Any]) -> tuple[str, ...]:
+    return tuple([entry.name for entry in name_stack if type(entry) is source_info_util.Transform])
+
+
+def named_within(eqn: Any, jit_eqn: Any) -> Any:
+    """`eqn`, with the name that it has when seen from outside the call that holds it."""
+    outer = jit_eqn.source_info.name_stack.extend(f"jit({jit_eqn.params['name']})")
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack))
+
+
+# --- Compiling and loading ---
+
+# Whether XLA compiles a kernel once for many dynamic slices of one shape.
+CPU_REUSES_SLICE_KERNELS: bool = jax.__version_info__ >= (0, 12)
 
 
 @dataclass(frozen=True)
@@ -223,12 +365,31 @@ def intercept(
     compiler.compile_or_get_cached = compile_module  # type: ignore[assignment]
 
 
-def scan_arity(eqn: Any) -> tuple[int, int]:
-    """How many constants, and then how many carries, lead the operands of a `scan`."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
+class _NeedsNoLapack(tuple[str, ...]):
+    """The platforms of an export that does no linear algebra."""
+
+
+def load_export(serialized: bytearray) -> Any:
+    """`jax.export.deserialize`, but calling the result imports SciPy, a quarter second, only if needed."""
+    exported = jax.export.deserialize(serialized)
+    if b"lapack" in exported.mlir_module_serialized:
+        return exported
+    _skip_needless_lapack()
+    return dataclasses.replace(exported, platforms=_NeedsNoLapack(exported.platforms))
+
+
+@functools.cache
+def _skip_needless_lapack() -> None:
+    initialize = _export._ensure_backends_initialized
+
+    def initialize_if_needed(platforms: tuple[str, ...]) -> None:
+        if not isinstance(platforms, _NeedsNoLapack):
+            initialize(platforms)
+
+    _export._ensure_backends_initialized = initialize_if_needed
+
+
+# --- Watching a program ---
 
 
 def observation_points() -> dict[str, tuple[Any, str]]:
@@ -281,148 +442,3 @@ def jaxpr_being_lowered() -> ClosedJaxpr | None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     lowerings = (frame for frame in frames if frame.f_code.co_name == "_cached_lowering_to_hlo")
     return next((frame.f_locals["closed_jaxpr"] for frame in lowerings), None)
-
-
-def hide_frames(file: str) -> None:
-    """Keep the frames of `file` out of the source locations and tracebacks that JAX shows."""
-    source_info_util.register_exclusion(file)
-    traceback_util.register_exclusion(file)
-
-
-def trace_settings() -> list[Any]:
-    """The settings that JAX keys its own traces by, context managers included."""
-    return [value for value in config.trace_context() if not isinstance(value, core.AxisEnv)]
-
-
-def in_basic_primitives(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """`closed` with composite operations, such as `searchsorted`, written out as lowering would."""
-    return partial_eval.lower_jaxpr2(closed) if closed.jaxpr.is_high else closed
-
-
-def without_dead_code(closed: ClosedJaxpr, outputs: Sequence[bool] | None = None) -> ClosedJaxpr:
-    """`closed` with only the chosen `outputs` and what they need, inside loops too. Every input stays."""
-    used = [True] * len(closed.out_avals) if outputs is None else list(outputs)
-    jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, used, instantiate=True)
-    return ClosedJaxpr(jaxpr, [const for const, keep in zip(closed.consts, kept) if keep])
-
-
-def has_side_effects(effects: Any) -> bool:
-    """Whether any of `effects` does more than mark the use of a named axis."""
-    return not all(isinstance(effect, core.NamedAxisEffect) for effect in effects)
-
-
-def transpose_jaxpr(closed: ClosedJaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-    """The cotangents of those `args` that are undefined. The jaxpr need be linear only in them."""
-    linear = list(map(ad.is_undefined_primal, args))
-    known, rest, _, _ = partial_eval.partial_eval_jaxpr_nounits(closed, linear, instantiate=True)
-    residuals = core.jaxpr_as_fun(known)(*(arg for arg, unknown in zip(args, linear) if not unknown))
-    inputs = [*residuals, *filter(ad.is_undefined_primal, args)]
-    return ad.backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)[len(residuals) :]
-
-
-jvp_jaxpr = ad.jvp_jaxpr
-batch_jaxpr = batching.batch_jaxpr2
-
-
-# Whether XLA compiles a kernel once for many dynamic slices of one shape.
-CPU_REUSES_SLICE_KERNELS: bool = jax.__version_info__ >= (0, 12)
-
-# Their frames only dispatch an operator: `0.0 + x` and `y + x` take different routes through them.
-DISPATCH_FILES = core.__file__, array_methods.__file__
-
-
-def frames_inside_trace(codes: Sequence[CodeType]) -> int:
-    """How many of a traceback's frames, innermost first, were entered after tracing began."""
-    names = [code.co_name for code in reversed(codes)]
-    starts = (at for at, name in enumerate(names) if name.startswith("trace_to_jaxpr"))
-    return len(codes) - next(starts, 0)
-
-
-def transforms_in(name_stack: Sequence[Any]) -> tuple[str, ...]:
-    return tuple([entry.name for entry in name_stack if type(entry) is source_info_util.Transform])
-
-
-def is_plain_call(jit_eqn: Any) -> bool:
-    """Whether a `jit` equation does nothing but call its body."""
-    params = jit_eqn.params
-    shardings = *params["in_shardings"], *params["out_shardings"]
-    layouts = *params["in_layouts"], *params["out_layouts"]
-    unplaced = all(s is sharding_impls.UNSPECIFIED for s in shardings) and not any(layouts)
-    alike = all(eqn.ctx == jit_eqn.ctx for eqn in params["jaxpr"].eqns[:1])
-    return unplaced and alike and not params["compiler_options_kvs"] and not jit_eqn.effects
-
-
-def named_within(eqn: Any, jit_eqn: Any) -> Any:
-    """`eqn`, with the name that it has when seen from outside the call that holds it."""
-    outer = jit_eqn.source_info.name_stack.extend(f"jit({jit_eqn.params['name']})")
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack))
-
-
-def with_equations(closed: ClosedJaxpr, eqns: Sequence[Any]) -> ClosedJaxpr:
-    return ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
-
-
-def retrace(flat: Callable[..., Any], like: ClosedJaxpr, *, enclose_constants: bool) -> ClosedJaxpr:
-    """Trace a replacement for `like`. `enclose_constants` hides new ones in a call, as nested bodies need."""
-    info = like.jaxpr.debug_info.with_unknown_names()
-    with source_info_util.reset_name_stack():
-        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
-            linear_util.wrap_init(flat, debug_info=info), like.in_avals
-        )
-    closed = ClosedJaxpr(jaxpr, consts)
-    if consts and enclose_constants:
-        return retrace(jit(core.jaxpr_as_fun(closed)), like, enclose_constants=False)
-    return closed
-
-
-@contextlib.contextmanager
-def context_of_bodies(eqn: Any) -> Iterator[None]:
-    """The mesh and axis names under which the bodies of `eqn` were traced."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(eqn.ctx.manager)
-        if eqn.primitive.name == "shard_map":
-            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
-            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
-            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
-            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
-        yield
-
-
-def as_weak_as(value: Any, aval: Any) -> Any:
-    if type(aval) is not core.ShapedArray or core.typeof(value).weak_type == aval.weak_type:
-        return value
-    return lax._convert_element_type(value, aval.dtype, weak_type=aval.weak_type)
-
-
-def needs_x64(dtype: Any) -> bool:
-    return bool(dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) != dtype)
-
-
-class _NeedsNoLapack(tuple[str, ...]):
-    """The platforms of an export that does no linear algebra."""
-
-
-def load_export(serialized: bytearray) -> Any:
-    """`jax.export.deserialize`, but calling the result imports SciPy, a quarter second, only if needed."""
-    exported = jax.export.deserialize(serialized)
-    if b"lapack" in exported.mlir_module_serialized:
-        return exported
-    _skip_needless_lapack()
-    return dataclasses.replace(exported, platforms=_NeedsNoLapack(exported.platforms))
-
-
-@functools.cache
-def _skip_needless_lapack() -> None:
-    initialize = _export._ensure_backends_initialized
-
-    def initialize_if_needed(platforms: tuple[str, ...]) -> None:
-        if not isinstance(platforms, _NeedsNoLapack):
-            initialize(platforms)
-
-    _export._ensure_backends_initialized = initialize_if_needed
-
-
-def uses_refs(closed: ClosedJaxpr) -> bool:
-    """Whether the program takes, makes or returns a mutable array, or anything else but plain arrays."""
-    plain = all(isinstance(aval, core.ShapedArray) for aval in (*closed.in_avals, *closed.out_avals))
-    return not plain or any(isinstance(effect, core.InternalMutableArrayEffect) for effect in closed.effects)

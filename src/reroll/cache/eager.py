@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from reroll import _jax
@@ -27,15 +26,8 @@ def run_jaxpr(name: str, closed: ClosedJaxpr, args: Sequence[Any], origin: Hasha
 
 def _jitted(name: str, jaxpr: ClosedJaxpr, origin: Hashable) -> Callable[..., Any]:
     def run(*args: Any) -> list[Any]:
-        weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.in_avals]
-        return jaxpr_as_fun(jaxpr)(*map(with_weak_type, args, weak_types))
+        # Lifted literals arrive as NumPy scalars, which are never weakly typed.
+        return jaxpr_as_fun(jaxpr)(*map(_jax.as_weak_as, args, jaxpr.in_avals))
 
     run.__name__ = name
     return _jax.jit(claim(run, origin))
-
-
-def with_weak_type(value: Any, is_weak: bool) -> Any:
-    """`value`, made weakly typed again if it `is_weak`: NumPy scalars and exports both lose that."""
-    if not is_weak or jax.typeof(value).weak_type:
-        return value
-    return lax.convert_element_type_p.bind(value, new_dtype=value.dtype, weak_type=True, sharding=None)

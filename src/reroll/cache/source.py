@@ -12,7 +12,6 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from reroll import _jax
 from reroll.cache import references
-from reroll.cache.eager import with_weak_type
 from reroll.cache.modules import own_stamp
 from reroll.cache.reachable import Digest, UnkeyableError
 from reroll.cache.store import Store, open_store
@@ -45,7 +44,7 @@ def recall(
         return _jax.inline(rewrite(jaxpr), inputs), rest
     if (stored := _load(store, known)) is not None:
         exported, weak_types, rest = stored
-        return [*map(with_weak_type, exported.call(*inputs), weak_types)], rest
+        return _call(exported, inputs, weak_types), rest
 
     witness = Witness()
     with witness.watching():
@@ -60,7 +59,7 @@ def recall(
         )
         exported = _jax.load_export(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
-        outputs = [*map(with_weak_type, exported.call(*inputs), weak_types)]
+        outputs = _call(exported, inputs, weak_types)
     except Exception as error:  # export and pickle both refuse with errors of many types
         _explain(name, str(error).strip().partition("\n")[0])
         return _jax.inline(jaxpr, inputs), rest
@@ -123,3 +122,9 @@ def _explain(name: str, reason: str) -> None:
         CacheWarning,
         stacklevel=2,
     )
+
+
+def _call(exported: Any, inputs: Sequence[Any], weak_types: Sequence[bool]) -> list[Any]:
+    """The results of `exported`, with the weak types that an export loses."""
+    results = exported.call(*inputs)
+    return [_jax.as_weak_as(x, jax.typeof(x).update(weak_type=weak)) for x, weak in zip(results, weak_types)]

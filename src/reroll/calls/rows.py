@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from reroll import _jax
-from reroll.cache.eager import with_weak_type
 
 # Under a trace, one `stack` or `unstack` is what the loop pass recognises. XLA takes seconds to
 # compile either for a thousand rows, so real arrays go row by row through one small program.
@@ -62,12 +61,10 @@ def _repeat(row: jax.Array, count: int) -> jax.Array:
 
 
 def _write_row(buffer: jax.Array, row: jax.Array, position: int) -> jax.Array:
-    return with_weak_type(
-        jax.lax.dynamic_update_index_in_dim(buffer, row, position, 0), jax.typeof(row).weak_type
-    )
+    return _jax.as_weak_as(jax.lax.dynamic_update_index_in_dim(buffer, row, position, 0), jax.typeof(row))
 
 
 def _read_row(buffer: jax.Array, position: int, axis: int) -> jax.Array:
-    return with_weak_type(
-        jax.lax.dynamic_index_in_dim(buffer, position, axis, keepdims=False), jax.typeof(buffer).weak_type
+    return _jax.as_weak_as(
+        jax.lax.dynamic_index_in_dim(buffer, position, axis, keepdims=False), jax.typeof(buffer)
     )
