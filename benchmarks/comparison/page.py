@@ -12,7 +12,7 @@ from comparison.contenders import Job, measure
 from comparison.rows import first_calls, peaks, steady_calls
 
 PLOTTED = Path(__file__).parents[1] / "cases" / "core" / "sum_of_cubes.py"
-TRIP_COUNTS = (10, 30, 100, 300, 1000, 3000)
+TRIP_COUNTS = (10, 50, 100, 200, 500, 1000)
 LINES = {
     "jax": ("jax.jit", "#c0392b"),
     "reroll": ("reroll.jit", "#1f6fb2"),
@@ -125,16 +125,15 @@ def write_plot(path, timeout):
     plt.rcParams.update({"svg.hashsalt": "reroll", "axes.spines.top": False, "axes.spines.right": False})
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     for contender, (label, colour) in LINES.items():
-        points = dict(_first_calls(contender, timeout))
-        finished = {trips: figures.first for trips, figures in points.items() if not figures.timed_out}
-        axes.loglog(list(finished), list(finished.values()), "o-", color=colour, label=label)
-        for trips in points.keys() - finished.keys():
-            axes.plot(trips, timeout, "^", color=colour)
-            axes.text(1.12 * trips, timeout, f"stopped after {timeout} s", color=colour, va="center")
-    axes.set(xlabel="trip count", ylabel="first call, in seconds")
-    axes.set_xticks(TRIP_COUNTS, [f"{trips:,}" for trips in TRIP_COUNTS])
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.legend(frameon=False, loc="upper left")
+        trips, figures = zip(*_first_calls(contender, timeout))
+        seconds = [point.first for point in figures]
+        finished = len(trips) - figures[-1].timed_out
+        axes.plot(trips[:finished], seconds[:finished], "o-", color=colour, label=label)
+        if figures[-1].timed_out:
+            axes.plot(trips[-2:], seconds[-2:], "^:", color=colour, markevery=[-1])
+            axes.text(trips[-1], timeout, f"   stopped after {timeout} s", color=colour, va="center")
+    axes.set(xlabel="trip count", ylabel="first call, in seconds", xlim=(0, None), ylim=(0, None))
+    axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, metadata={"Date": None})
 
 
