@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -62,6 +63,19 @@ def is_staging() -> bool:
 def trace_settings() -> list[Any]:
     """The settings that JAX keys its own traces by, context managers included."""
     return [value for value in config.trace_context() if not isinstance(value, core.AxisEnv)]
+
+
+_unused_counts = itertools.count(1 << 30)
+
+
+def without_earlier_traces() -> contextlib.AbstractContextManager[None]:
+    """Have jitted functions traced anew, by changing a setting that keys their traces and affects none."""
+    return config.pgle_profiling_runs(next(_unused_counts))
+
+
+def is_iteration_error(error: Exception) -> bool:
+    """Whether a trace iterated over a concrete array of more than 100 rows, which JAX cannot do."""
+    return isinstance(error, AttributeError) and error.name == "_unstack"
 
 
 def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo:
