@@ -38,12 +38,16 @@ def assert_same(ours, theirs, tolerance=1e-5):
 
 def assert_rolls(fn, *args, shrinks=3, tolerance=1e-5, **options):
     """`fn` becomes at least `shrinks` times smaller and gives the same results. Returns its jaxpr."""
-    jaxpr = rolled_jaxpr(fn, *args, **options)
-    assert count_equations(jaxpr) * shrinks <= count_equations(jax.make_jaxpr(fn)(*args))
-    with jax.disable_jit():  # compiling it unrolled can take minutes
-        expected = fn(*jax.tree.map(jax.numpy.asarray, args))
-    assert_same(reroll.jit(fn, cache=False, **options)(*args), expected, tolerance)
-    return jaxpr
+    args = jax.tree.map(jax.numpy.asarray, args)
+    traced = jax.jit(fn).trace(*args).jaxpr
+    ours = reroll.jit(fn, cache=False, **options).trace(*args)
+    assert count_equations(ours.jaxpr) * shrinks <= count_equations(traced)
+    # One equation at a time, since compiling the unrolled program can take minutes.
+    expected = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
+    assert_same(
+        jax.tree.leaves(ours.lower().compile()(*args)), list(map(jax.numpy.asarray, expected)), tolerance
+    )
+    return ours.jaxpr
 
 
 def normal(*shape, seed=0):

@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr
 from reroll import _jax
 from reroll.cache.programs import claim, origin_of
 from reroll.calls.tracing import Holes, is_tracer, take, trace_call
+from reroll.graph.collector import collecting_rarely
 from reroll.options import Options, disabled
 from reroll.pipeline import rewrite
 
@@ -26,7 +27,8 @@ def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, An
             # JAX calls this with real arrays under `disable_jit`, and to find the source of a NaN.
             if disabled() or jax.config.jax_disable_jit or not _jax.is_staging():
                 return fn(*args, **kwargs)
-            return stage(fn, options, args, kwargs)
+            with collecting_rarely():  # until the unrolled program has been dropped
+                return stage(fn, options, args, kwargs)
 
         return _jax.jit(claim(staged, origin_of(fn), on_disk=bool(cache)), **jit_options)
 
