@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,3 +83,28 @@ def test_dicts_keep_their_order():
     layers = {"z": jnp.array(2.0), "a": {"y": jnp.array(3.0), "b": jnp.array(4.0)}}
     result = reroll.roll(lambda layers: {"seen": [*layers, *layers["a"]], "a": -layers["z"]})(layers)
     assert list(result.items()) == [("seen", ["z", "a", "y", "b"]), ("a", -2)]
+
+
+def test_an_argument_that_is_not_differentiated_keeps_its_value():
+    def scaled(x, n):
+        try:
+            return x * int(n)
+        except TypeError:
+            return x
+
+    assert reroll.grad(scaled)(1.0, jnp.int32(3)) == 3
+
+
+@pytest.mark.parametrize("rows", [90, 300])
+def test_a_loop_over_concrete_data_rolls(rows):
+    def misfit(w, data):
+        return sum(jnp.tanh(row @ w) ** 2 for row in data)
+
+    w, data = jnp.ones(3), jnp.linspace(0, 1, 3 * rows).reshape(rows, 3)
+    assert count_equations(jax.make_jaxpr(lambda w: reroll.grad(misfit)(w, data))(w)) < 80
+    wanted = jax.grad(lambda w: (jnp.tanh(data @ w) ** 2).sum())(w)
+    np.testing.assert_allclose(reroll.grad(misfit)(w, data), wanted, rtol=1e-4)
+
+
+def test_a_result_that_is_no_pytree_holds_no_tracer():
+    assert reroll.roll(lambda x: SimpleNamespace(y=2 * x))(jnp.ones(())).y + 1 == 3

@@ -1,6 +1,6 @@
 """The transformation alone, and the gradients that apply it before differentiating."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -9,7 +9,8 @@ from reroll import _jax
 from reroll.cache.eager import run_jaxpr
 from reroll.cache.programs import origin_of
 from reroll.calls.repack import call_unpacked
-from reroll.calls.tracing import trace_call, wraps
+from reroll.calls.split import split_rejected
+from reroll.calls.tracing import TracedCall, is_tracer, trace_call, wraps
 from reroll.options import Optimize, Options, disabled
 from reroll.pipeline import rewrite
 
@@ -23,8 +24,8 @@ def roll(
     """`fn` with its Python loops rolled back up.
 
     The result composes with `jax.jit`, `jax.grad`, `jax.vmap` and `jax.make_jaxpr`. Each call traces
-    `fn` on the JAX arrays among its arguments. If `fn` needs their values, as in `if x > 0`, it is
-    called again with the arguments as they came.
+    `fn`, with the arguments that are not traced already left as they are. If `fn` needs a computed
+    value, as in `if x > 0`, it is called again without tracing.
     """
     if not callable(fn):
         raise TypeError(f"Expected a callable value, got {fn!r}. Pass the function itself, not its result.")
@@ -36,22 +37,32 @@ def roll(
 
     @wraps(fn)
     def rolled(*args: Any, **kwargs: Any) -> Any:
-        if disabled() or jax.config.jax_disable_jit:
+        if disabled() or jax.config.jax_disable_jit or (call := _traced(opened, args, kwargs)) is None:
             return opened(*args, **kwargs)
-        try:
-            call = trace_call(opened, args, kwargs, lambda leaf: isinstance(leaf, jax.Array))
-        except Exception:
-            # A need for values shows as many kinds of error. A real fault is raised again just below.
-            pass
-        else:
-            jaxpr = rewrite(call.jaxpr, options).jaxpr
-            if jaxpr is call.jaxpr or _jax.is_under_jit():
-                return call.result.fill(_jax.inline(jaxpr, call.inputs))
-            # Run one operation at a time, each new loop would be compiled again on every call.
-            return call.result.fill(run_jaxpr(rolled.__name__, jaxpr, call.inputs, origin_of(fn)))
-        return opened(*args, **kwargs)
+        jaxpr = rewrite(call.jaxpr, options).jaxpr
+        if jaxpr is call.jaxpr or _jax.is_under_jit():
+            return call.result.fill(_jax.inline(jaxpr, call.inputs))
+        # Run one operation at a time, each new loop would be compiled again on every call.
+        return call.result.fill(run_jaxpr(rolled.__name__, jaxpr, call.inputs, origin_of(fn)))
 
     return rolled
+
+
+def _traced(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> TracedCall | None:
+    """The call as a jaxpr, if that can stand for it."""
+    try:
+        try:
+            call = trace_call(fn, args, kwargs)
+        except Exception as error:
+            if not _jax.is_iteration_error(error):
+                raise
+            call = trace_call(fn, args, kwargs, lambda leaf: isinstance(leaf, jax.Array))
+        # A result that is no pytree would keep the tracers inside it.
+        hidden = jax.tree.leaves(split_rejected(call.result.leaves))
+    except Exception:
+        # A need for values shows as many kinds of error. A real fault is raised again by the plain call.
+        return None
+    return None if any(map(is_tracer, hidden)) else call
 
 
 def grad(
