@@ -268,3 +268,18 @@ def test_shardings_describe_the_users_own_trees():
         {"x": X, "name": "a"}
     )
     assert (result["name"], result["x"].sharding) == ("a", sharding)
+
+
+def test_a_returned_instance_shares_nothing_with_an_earlier_call():
+    class Model(Holder):
+        @reroll.jit
+        def step(self):
+            return Model(w=self.w * self.config.rate, config=self.config, log=Holder(seen={1}))
+
+    first, second = (Model(w=X, config=Holder(rate=2)) for _ in range(2))
+    first.step().log.seen.add(2)
+    first.config.rate = 10
+    result = second.step()
+    assert result.config is second.config
+    assert result.log.seen == {1}
+    np.testing.assert_array_equal(result.step().w, 4 * X)

@@ -43,7 +43,7 @@ class Jitted:
             self._direct = None
         variant, adapted_args, adapted_kwargs, is_split = self._adapt(args, kwargs)
         result = self._variants.get(variant)(*adapted_args, **adapted_kwargs)
-        return join_result(result) if is_split else result
+        return join_result(result, [*adapted_args, *adapted_kwargs.values()]) if is_split else result
 
     def _adapt(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Adapted:
         has_self = self._owner is not None and bool(args) and isinstance(args[0], self._owner)

@@ -1,5 +1,6 @@
 """A skeleton: all of a Python object but its arrays, comparable by value."""
 
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType
@@ -73,17 +74,25 @@ def native_base(kind: type) -> Any:
 
 
 def join(
-    skeleton: Skeleton, arrays: Sequence[Any], finish_tree: Callable[[Any], Any] = lambda tree: tree
+    skeleton: Skeleton,
+    arrays: Sequence[Any],
+    finish_tree: Callable[[Any], Any] = lambda tree: tree,
+    restore: Callable[[Kept], Any] = lambda kept: kept.value,
 ) -> Any:
-    """A copy of the object that was split, holding `arrays`. Each pytree in it goes through `finish_tree`."""
+    """A copy of the object that was split, holding `arrays`.
+
+    Each pytree in it goes through `finish_tree`, and `restore` gives each part that has no arrays.
+    """
     supply = iter(arrays)
     instances: dict[int, Any] = {}
 
     def build(node: Skeleton) -> Any:
         if isinstance(node, Hole):
             return next(supply)
-        if isinstance(node, Atom | Kept):
+        if isinstance(node, Atom):
             return node.value
+        if isinstance(node, Kept):
+            return restore(node)
         if isinstance(node, Seen):
             return instances[node.number]
         if isinstance(node, Tree):
@@ -102,6 +111,20 @@ def join(
         return value
 
     return build(skeleton)
+
+
+def as_it_was(kept: Kept) -> Any:
+    """The object as it was when split: a new one, if it could have changed since."""
+    if isinstance(kept.key, Instance):
+        return join(kept.key, (), restore=as_it_was)
+    return pickle.loads(kept.key) if isinstance(kept.key, bytes) else kept.value
+
+
+def kept_in(node: Skeleton) -> Iterator[Kept]:
+    if isinstance(node, Kept):
+        yield node
+    for child in getattr(node, "children", ()):
+        yield from kept_in(child)
 
 
 def parts(node: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,14 +2,15 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from reroll.calls.skeleton import HOLE, Hole, Skeleton, Tree, join, parts
+from reroll.calls.skeleton import HOLE, Hole, Kept, Skeleton, Tree, as_it_was, join, kept_in, parts
 from reroll.calls.splitter import Splitter
 from reroll.errors import RecompileWarning
 
@@ -80,8 +81,23 @@ def _is_for_jax(kind: type) -> bool:
     return issubclass(kind, numbers | abstract) or hasattr(kind, "__array__")
 
 
-def join_result(result: Any) -> Any:
-    return result.join() if type(result) is Split else result
+def join_result(result: Any, arguments: Iterable[Any] = ()) -> Any:
+    """The user's own form of `result`.
+
+    JAX returns the skeleton of the first call to all later ones, so the objects in that are never handed
+    out: each is replaced by its equal among this call's `arguments`, or by a copy.
+    """
+    if type(result) is not Split:
+        return result
+    given: dict[Kept, list[Any]] = defaultdict(list)
+    for argument in arguments:
+        for kept in kept_in(argument.skeleton) if type(argument) is Split else ():
+            given[kept].append(kept.value)
+
+    def restore(kept: Kept) -> Any:
+        return equals.pop(0) if (equals := given.get(kept)) else as_it_was(kept)
+
+    return join(result.skeleton, result.arrays, restore=restore)
 
 
 def first_change(before: Split, value: Any) -> str | None:

@@ -23,4 +23,5 @@ class Stage:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         adapted_args, adapted_kwargs = self._adapt(*args, **kwargs)
-        return join_result(self._stage(*adapted_args, **adapted_kwargs))
+        result = self._stage(*adapted_args, **adapted_kwargs)
+        return join_result(result, [*adapted_args, *adapted_kwargs.values()])
