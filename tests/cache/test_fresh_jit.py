@@ -99,3 +99,16 @@ def test_jax_jit_is_left_alone(counts, folder):
         jax.jit(lambda x: x - 2)(X)
     assert counts.compiles == 3
     assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize("call", [lambda f, x: reroll.jit(f)(x), lambda f, x: reroll.cond(True, f, abs, x)])
+def test_a_changing_literal_keeps_a_precision_that_was_enabled_inside(call):
+    def offset_by(tiny):
+        def offset(x):
+            with jax.enable_x64(True):
+                return (x.astype(np.float64) + (1 + tiny) - 1).astype(np.float32)
+
+        return offset
+
+    values = [1e-10, 2e-10, 3e-10]
+    np.testing.assert_allclose([call(offset_by(tiny), np.float32(0)) for tiny in values], values, rtol=1e-4)

@@ -93,6 +93,12 @@ def test_tracing_is_skipped_until_something_changes(edit, run):
     assert results == [(2, 1), (2, 0), (3, 1)]
 
 
+def test_a_stale_trace_of_an_inner_function_is_not_stored(run):
+    main = "A = 1\nf = jax.jit(lambda x: x * A)\nWARM\nA = 2"
+    assert run(main.replace("WARM", "f(np.ones(4, np.float32))")) == (2, 1)
+    assert run(main.replace("WARM", "")) == (2, 0)
+
+
 def test_an_unrelated_edit_does_not_trace_again(run):
     run("f = lambda x: x * 2")
     assert run("UNUSED = 1\n\nf = lambda x: x * 2  # doubles") == (2, 0)

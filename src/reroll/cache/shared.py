@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
+from reroll import _jax
 from reroll.errors import RewriteWarning
 from reroll.graph.fingerprint import Fingerprint, IncomparableError, bits, fingerprint
 from reroll.graph.lift import lift
@@ -98,7 +99,11 @@ def _share(
         if program is None or _was_overwritten(program, seen):
             sites = list(found.values)
             program = family.programs[lifted] = Program(lift(jaxpr, [sites[i] for i in order]))
-    return program, [_as_argument(values[i], aval) for i, aval in zip(order, program.jaxpr.in_avals)]
+    avals = program.jaxpr.in_avals[: len(order)]
+    # A literal from inside `with jax.enable_x64()` would lose half its bits as an argument from outside.
+    if any(_jax.needs_x64(aval.dtype) for aval in avals):
+        return None
+    return program, [_as_argument(values[i], aval) for i, aval in zip(order, avals)]
 
 
 def _was_overwritten(program: Program, seen: list[bytes | None]) -> bool:

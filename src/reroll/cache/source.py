@@ -47,7 +47,8 @@ def recall(
         return _call(exported, inputs, weak_types), rest
 
     witness = Witness()
-    with witness.watching():
+    # An inner function's earlier trace may hold a global's old value, and its code would not be seen to run.
+    with _jax.without_earlier_traces(), witness.watching():
         jaxpr, rest = trace()
     jaxpr = rewrite(jaxpr)
     weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.out_avals]
