@@ -75,7 +75,8 @@ def without_earlier_traces() -> contextlib.AbstractContextManager[None]:
 
 def is_iteration_error(error: Exception) -> bool:
     """Whether a trace iterated over a concrete array of more than 100 rows, which JAX cannot do."""
-    return isinstance(error, AttributeError) and error.name == "_unstack"
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code.co_filename == array.__file__ and code.co_name == "<genexpr>" for code in codes)
 
 
 def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo:
