@@ -149,3 +149,8 @@ def test_notebooks_with_magics(lint):
 def test_real_libraries_are_read_and_their_code_is_clean(lint):
     folders = [str(Path(equinox.__file__).parent / "nn"), str(Path(optax.__file__).parent / "tree_utils")]
     assert lint({}, *folders) == (0, [])
+
+
+def test_a_cell_may_be_indented_as_a_whole(lint):
+    saved = notebook("  x.at[0].set(1)\n  x")
+    assert lint({"n.ipynb": saved}) == (1, ["n.ipynb:1:1: discarded-update [cell 2]"])

@@ -52,7 +52,8 @@ def linted(path):
 def test_the_fault_is_all_that_is_found(text, tmp_path):
     marks = {(mark["kind"], text.count("\n", 0, mark.start()) + 1): mark for mark in MARK.finditer(text)}
     path = saved(text, tmp_path)
-    crash = pytest.raises((TypeError, IndexError)) if "concrete-tracer" in text else contextlib.nullcontext()
+    errors = TypeError, IndexError, ValueError
+    crash = pytest.raises(errors) if "concrete-tracer" in text else contextlib.nullcontext()
     with crash, examine() as report:
         runpy.run_path(str(path))
     assert {(item.kind, item.line) for item in report.findings} == set(marks) != set(), report

@@ -11,6 +11,7 @@ from reroll.doctor.finding import Finding, finding
 from reroll.doctor.observe.stack import is_user_file
 from reroll.graph.source import Place
 
+_CONVERSIONS = errors.TracerArrayConversionError, errors.ConcretizationTypeError
 _STATIC = "If it is a setting rather than data, name its argument in static_argnames."
 # What was done to the traced value, and what to do instead.
 _ADVICE = {
@@ -23,10 +24,15 @@ _ADVICE = {
         "was used to index a NumPy array or a list",
         "Make the table a JAX array first: jnp.asarray(table)[index].",
     ),
+    "store": (
+        "was stored in a NumPy array",
+        "Make the array with jax.numpy, and fill it with x = x.at[i].set(v).",
+    ),
     "while": ("decides a `while` loop", "Use lax.while_loop."),
     "if": (
         "decides an `if`, or is used as a bool",
-        f"Use jnp.where or lax.cond, and & | ~ in place of and, or, not. {_STATIC}",
+        "Use jnp.where or lax.cond, jnp.maximum in place of max, and & | ~ in place of and, or, not. "
+        f"{_STATIC}",
     ),
     "range": ("is used as a Python integer", f"For a loop's length, use lax.fori_loop. {_STATIC}"),
     "number": (
@@ -47,8 +53,12 @@ _ADVICE = {
 
 
 def concrete_tracers(error: BaseException | None, sources: Sources) -> Iterator[Finding]:
+    frames: list[traceback.FrameSummary] = []
     for link in _chain(error):
-        frames = [frame for frame in traceback.extract_tb(link.__traceback__) if is_user_file(frame.filename)]
+        # NumPy raises its own error from JAX's, which then has no frame of the user's.
+        frames += [
+            frame for frame in traceback.extract_tb(link.__traceback__) if is_user_file(frame.filename)
+        ]
         if frames and (use := _use(link, frames[-1], sources)):
             what, remedy = _ADVICE[use]
             cause = f"A traced value {what}, but while JAX traces a function it has a shape and no value."
@@ -73,11 +83,12 @@ def _use(error: BaseException, frame: traceback.FrameSummary, sources: Sources) 
         return "mask"
     if isinstance(error, errors.TracerBoolConversionError):
         return "while" if (frame.line or "").startswith("while") else "if"
+    subscript = _subscript_at(frame, sources)
+    if subscript and isinstance(subscript.ctx, ast.Store) and isinstance(error, _CONVERSIONS):
+        return "store"
     if isinstance(error, errors.TracerArrayConversionError | errors.TracerIntegerConversionError):
-        span = frame.lineno, frame.colno, frame.end_lineno, frame.end_colno
-        for node in sources.flow(frame.filename).all(ast.Subscript):
-            if (node.lineno, node.col_offset, node.end_lineno, node.end_col_offset) == span:
-                return "index"
+        if subscript:
+            return "index"
         return "numpy" if isinstance(error, errors.TracerArrayConversionError) else "range"
     if not isinstance(error, TypeError | IndexError):
         return None
@@ -88,3 +99,11 @@ def _use(error: BaseException, frame: traceback.FrameSummary, sources: Sources) 
     if "Tracer" in message and "Shapes must be" in message:
         return "shape"
     return "slice" if "Tracer" in message and "slice" in message.lower() else None
+
+
+def _subscript_at(frame: traceback.FrameSummary, sources: Sources) -> ast.Subscript | None:
+    span = frame.lineno, frame.colno, frame.end_lineno, frame.end_colno
+    for node in sources.flow(frame.filename).all(ast.Subscript):
+        if (node.lineno, node.col_offset, node.end_lineno, node.end_col_offset) == span:
+            return node
+    return None

@@ -39,9 +39,9 @@ def wide_calls(activity: Activity) -> Iterator[Finding]:
 
 
 def host_syncs(seen: Observation, sources: Sources) -> Iterator[Finding]:
-    times_itself = bool(seen.clocks.readings or seen.clocks.timeits)
+    times_itself = bool(seen.clocks.readings)
     for waits in seen.activity.waits.values():
-        if _is_every_step(waits) and not (waits.explicit and times_itself):
+        if _is_every_step(waits) and not waits.is_needed and not (waits.explicit and times_itself):
             cause = (
                 f"Python waited for the device here {_times(waits.count, seen.activity)}, at every step, so "
                 "the next step was never queued while one ran."

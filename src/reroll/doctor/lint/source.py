@@ -7,6 +7,7 @@ import importlib.util
 import io
 import json
 import re
+import textwrap
 import tokenize
 import warnings
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class Source:
         magic = _CELL_MAGIC.match(text)
         if magic and magic[1] not in _PYTHON_CELL_MAGICS:
             return
+        text = textwrap.dedent(text)  # as IPython does
         lines, first = text.split("\n"), len(self.lines) + 1
         timed = [(magic[1], range(first, first + len(lines)))] if magic and "time" in magic[1] else []
         # Only a cell that is not Python has magics: a line may also start with the `%` operator.

@@ -14,7 +14,7 @@ _NEVER_WAITING = {"range", "len", "zip", "enumerate", "append", "reshape", "sum"
 
 @dataclass(frozen=True)
 class _Timed:
-    """The calls and tests between two clock readings, in the order in which they finish."""
+    """The calls, tests and formatted results between two clock readings, in the order that they end."""
 
     steps: list[ast.expr]
     for_compiling: bool = False  # whether compiling is meant to be timed, or does not spoil the result
@@ -23,6 +23,7 @@ class _Timed:
 
 def faulty_timings(flow: Flow) -> Iterator[Problem]:
     steps = [*flow.calls, *(node.test for node in flow.parents if isinstance(node, ast.If | ast.While))]
+    steps += [node.value for node in flow.all(ast.FormattedValue) if _holds_jit_result(flow, node.value)]
     steps.sort(key=_end)
     timings = [*_between_clocks(flow, steps), *_under_timeit(flow, steps)]
     timed_steps = {step for timed in timings for step in timed.steps}
@@ -66,6 +67,13 @@ def _under_timeit(flow: Flow, steps: list[ast.expr]) -> Iterator[_Timed]:
             for function in flow.functions(flow.arguments(call)[:1]):
                 inside = [step for step in steps if flow.scope(step) is function]
                 yield _Timed(inside, for_compiling=name != "timeit.timeit")
+
+
+def _holds_jit_result(flow: Flow, node: ast.expr) -> bool:
+    variable = node.value if isinstance(node, ast.Subscript) else node
+    bindings = flow.bindings(variable) if isinstance(variable, ast.Name) else []
+    statements = (flow.statement(binding) for binding in bindings if binding in flow.parents)
+    return any(isinstance(item, ast.Assign) and flow.jit_called_by(item.value) for item in statements)
 
 
 def _last_unawaited(flow: Flow, steps: list[ast.expr]) -> ast.expr | None:

@@ -15,7 +15,14 @@ from reroll.doctor.lint.values import UPDATES
 from reroll.doctor.observe.builds import BuildLog, code_of, function_name, is_own, name_in
 from reroll.doctor.observe.patch import harmless, wrap
 from reroll.doctor.observe.pending import ARRAY, Poller
-from reroll.doctor.observe.stack import Site, Stack, frame_dropping_result, site_of, user_stack
+from reroll.doctor.observe.stack import (
+    Site,
+    Stack,
+    frame_dropping_result,
+    is_called_from,
+    site_of,
+    user_stack,
+)
 
 MANY_LEAVES = 150
 
@@ -23,6 +30,9 @@ MANY_LEAVES = 150
 # come off, until the next tick adds to it, and the tallies become lower bounds.
 _ALLOWANCE = 6000.0
 _ALLOWANCE_A_TICK = 80
+
+# Timers, and solvers that run on the host, cannot go on without each result.
+_NEEDING_RESULTS = ("timeit.", "reroll.benchmark.", "scipy.optimize.", "scipy.integrate.", "scipy.sparse.")
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class Waits(Tally):
     """The waits at one line that followed new work."""
 
     explicit: bool = False  # `block_until_ready`, rather than a fetch
+    is_needed: bool = False
     first: float = field(default_factory=perf_counter)
     last: float = 0.0
     own_calls: int = 0  # of jitted functions, between the first wait and the last
@@ -195,7 +206,8 @@ class Activity:
             self._waiting.discard(thread)
             stack = user_stack()
             if (waits := self.waits.get(site := site_of(stack))) is None:
-                waits = self.waits[site] = Waits(stack, explicit=explicit)
+                waits = Waits(stack, explicit=explicit, is_needed=is_called_from(_NEEDING_RESULTS))
+                self.waits[site] = waits
             waits.seconds += self.last_wait - start
             seen = self._dispatched[False], self._dispatched[True]
             if seen != waits.seen:

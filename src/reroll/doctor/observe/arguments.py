@@ -69,7 +69,9 @@ def _traced(name: str, tree: Any, arrays_only: bool) -> Iterator[tuple[Aspect, V
             yield Aspect("shape", where), Value(text, text)
         elif arrays_only:
             yield _static(where, leaf)
-    yield Aspect("shape", name + " (as a tree)"), Value(len(leaves), f"{len(leaves)} leaves")
+    paths = tuple(path for path, _ in leaves)
+    last = f" up to {name}{jax.tree_util.keystr(paths[-1])}" if paths else ""
+    yield Aspect("shape", name + " (as a tree)"), Value(hash(paths), f"{len(paths)} leaves{last}")
     # What a custom node keeps beside its leaves is static, such as the static fields of a dataclass.
     if fields := list(_static_fields(structure)):
         yield _static(name, fields[0] if len(fields) == 1 else tuple(fields))

@@ -4,6 +4,7 @@ import dis
 import functools
 import os
 import sys
+import traceback
 from types import CodeType, FrameType
 
 from reroll.calls.program import run_program
@@ -56,6 +57,11 @@ def library_entry() -> FrameType | None:
         entry = frame if distance == 1 else entry
         frame = frame.f_back
     return None
+
+
+def is_called_from(packages: tuple[str, ...]) -> bool:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(f"{frame.f_globals.get('__name__')}.".startswith(packages) for frame, _ in frames)
 
 
 def frame_dropping_result() -> Stack:
