@@ -46,9 +46,7 @@ if __name__ == "__main__":
             rewrite(jaxpr, Options())
             tracing, passes = traced - start, time.perf_counter() - traced
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-            print(
-                f"{program.__name__:14}{size:10}{tracing:10.2f}{passes:10.2f}{passes / tracing:8.2f}{peak:10.0f}",
-                flush=True,
-            )
+            figures = f"{tracing:10.2f}{passes:10.2f}{passes / tracing:8.2f}{peak:10.0f}"
+            print(f"{program.__name__:14}{size:10}{figures}", flush=True)
             del jaxpr
             jax.clear_caches()

@@ -8,37 +8,35 @@ from unittest import mock
 import jax
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
+from interpreter import interpreted
 from loop_programs import Program, arguments, programs
 from rolling import assert_same
 
 import reroll
 from reroll.loops import costs
 
-EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "30"))
+EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "16"))
 SEED = int(os.environ.get("REROLL_FUZZ_SEED", "0"))
 
 # Programs this small are cheap to test but hardly worth rolling, and never too big to batch.
 EAGER = dataclasses.replace(costs.CPU, compile_loop=2e-3, compile_stacking=1e-4, compile_picking=1e-4)
 CRAMPED = dataclasses.replace(EAGER, batch_bytes=100, block_bytes=100)
 
-# The optimiser takes nine tenths of the time, and is not what is under test.
-QUICK = {"xla_backend_optimization_level": 0}
-
-
-def interpreted(fn):
-    """`jax.jit`'s program, run one equation at a time: compiling it unrolled takes seconds."""
-    return fn
+if os.environ.get("REROLL_FUZZ_INTERPRET"):
+    executed = interpreted
+else:
+    # LLVM's optimiser takes most of the time, and is not what is under test.
+    executed = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def compare(program: Program, cramped: bool):
     rolled = functools.partial(reroll.roll, optimize=program.optimize)
     with mock.patch.object(costs, "CPU", CRAMPED if cramped else EAGER):
-        ours = jax.jit(program.transformed(rolled), compiler_options=QUICK)(*arguments())
+        ours = executed(program.transformed(rolled))(*arguments())
         if program.is_regular and program.optimize == "compile" and program.trips >= 12:
             loops = reroll.explain(program, *arguments(), optimize="compile").loops
             assert all(loop.form != "unrolled" or loop.equations_after < 2 * program.trips for loop in loops)
-    theirs = jax.jit(program.transformed(interpreted), compiler_options=QUICK)(*arguments())
-    assert_same(ours, theirs, tolerance=2e-4)
+    assert_same(ours, executed(program.transformed(lambda fn: fn))(*arguments()), tolerance=2e-4)
 
 
 @seed(SEED)

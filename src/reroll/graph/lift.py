@@ -15,7 +15,7 @@ from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RES
 def lift(jaxpr: ClosedJaxpr, sites: Sequence[Site], *, keep_rules: bool = False) -> ClosedJaxpr:
     """A copy of `jaxpr` that takes the values at `sites` first, in that order.
 
-    Position `1 + axis` of a `slice` with unit strides stands for its start on that axis, as an int32.
+    The positions past the operands of a `slice` or a `pad` stand for its `block_starts`, as int32.
 
     By default the copy shares no array with `jaxpr` and has no derivative rules: run it, never
     differentiate it. With `keep_rules` all else stays as it is, and no site may lie under a custom rule.
@@ -23,6 +23,24 @@ def lift(jaxpr: ClosedJaxpr, sites: Sequence[Site], *, keep_rules: bool = False)
     lifter = _Lifter(frozenset(sites), keep_rules)
     draft = lifter.draft(jaxpr)
     return draft.finish({site: draft.inputs[site] for site in sites})
+
+
+def block_starts(eqn: JaxprEqn) -> Sequence[int] | None:
+    """Where the block starts, if `eqn` cuts one out of an array or pads one to an array, without gaps."""
+    if eqn.primitive is primitives.slice_p:
+        starts, whole = eqn.params["start_indices"], all(step == 1 for step in eqn.params["strides"] or ())
+    elif eqn.primitive is primitives.pad_p:
+        config, shape = eqn.params["padding_config"], eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+        if not all(isinstance(number, int | np.integer) for row in (*config, shape) for number in row):
+            return None
+        # JAX pads between the rows of a strided slice, which changes nothing where there is only one.
+        whole = all(
+            min(low, high) >= 0 and (not gap or size < 2) for (low, high, gap), size in zip(config, shape)
+        )
+        starts = [low for low, _, _ in config]
+    else:
+        return None
+    return starts if whole and all(isinstance(start, int | np.integer) for start in starts) else None
 
 
 @dataclass
@@ -71,8 +89,8 @@ class _Lifter:
         for index, eqn in enumerate(closed.jaxpr.eqns):
             eqn = eqn.replace(invars=self.atoms(draft, index, eqn.invars))
             name = eqn.primitive.name
-            if name == "slice":
-                eqn = self.with_moving_starts(draft, index, eqn)
+            if starts := block_starts(eqn):
+                eqn = self.with_moving_starts(draft, index, eqn, starts)
             elif name in OPEN_BODIES and not (self.keep_rules and name in PLAIN_WHEN_RUN):
                 eqn = self.through_bodies(draft, eqn)
             draft.eqns.append(eqn)
@@ -89,25 +107,27 @@ class _Lifter:
 
         return [one(position, atom) for position, atom in enumerate(atoms)]
 
-    def with_moving_starts(self, draft: _Draft, index: int, eqn: JaxprEqn) -> JaxprEqn:
-        starts = {
-            (id(draft.original), index, 1 + axis): start
-            for axis, start in enumerate(eqn.params["start_indices"])
-        }
+    def with_moving_starts(self, draft: _Draft, index: int, eqn: JaxprEqn, known: Sequence[int]) -> JaxprEqn:
+        """A `slice` or a `pad` as the primitive that takes its starts as operands, if any is lifted."""
+        starts = {(id(draft.original), index, at): start for at, start in enumerate(known, len(eqn.invars))}
         if self.sites.isdisjoint(starts):
             return eqn
-        aval = jax.core.ShapedArray((), np.int32)
+        aval, result = jax.core.ShapedArray((), np.int32), eqn.outvars[0].aval
         operands = [
             draft.input_for(site, aval) if site in self.sites else Literal(_jax.typed_copy(start, aval), aval)
             for site, start in starts.items()
         ]
-        params = {
-            "slice_sizes": tuple(
-                limit - start for start, limit in zip(starts.values(), eqn.params["limit_indices"])
+        shape = result.shape  # type: ignore[attr-defined]
+        if eqn.primitive is primitives.slice_p:
+            params = {"slice_sizes": shape}
+            return eqn.replace(
+                primitive=primitives.dynamic_slice_p, params=params, invars=[*eqn.invars, *operands]
             )
-        }
+        (block, filler), filled = eqn.invars, Var(result)
+        params = {"shape": shape, "broadcast_dimensions": (), "sharding": None}
+        draft.eqns.append(eqn.replace([filler], [filled], primitives.broadcast_in_dim_p, params))
         return eqn.replace(
-            primitive=primitives.dynamic_slice_p, params=params, invars=[*eqn.invars, *operands]
+            primitive=primitives.dynamic_update_slice_p, params={}, invars=[filled, block, *operands]
         )
 
     def through_bodies(self, outer: _Draft, eqn: JaxprEqn) -> JaxprEqn:

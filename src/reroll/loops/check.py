@@ -128,7 +128,10 @@ class _Run:
                 value not in loop.feeds or array is graph.constants.get(fixed.get(value, NOBODY)),
                 "a constant differs",
             )
-        sources = [*loop.kept, *[feed.source for feed in (*carried.values(), *recalled.values())]]
+        sources = [
+            *loop.kept,
+            *[feed.source for feed in loop.feeds.values() if isinstance(feed, Carried | Recalled)],
+        ]
         _require(set(body.outputs).issuperset(sources), "a body does not return what is taken from it")
         independent = not carried and not recalled and all(body.ops[node].pure for node in body.nodes)
         _require(independent or not loop.batched, "iterations are batched that are not independent")

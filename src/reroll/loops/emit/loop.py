@@ -125,7 +125,7 @@ class _LoopEmitter:
         """Add carries for the values that escape only at the end, and return those that are collected."""
         self.final = self._final_values()
         buffered = {buffer.source for buffer in self.buffers}
-        last, collected = [], []
+        last, collected = list[int](), list[int]()
         for source, kept in self.loop.kept.items():
             rows = kept.iterations.tolist()
             if source not in buffered and not (

@@ -127,11 +127,11 @@ class Emitter:
         }
         if not passed:
             return eqn, own
-        inputs = [Var(atom.aval) for atom in eqn.invars]
+        inputs: list[Any] = [Var(atom.aval) for atom in eqn.invars]
         info = next(map(_jax.as_closed, bodies_of(eqn))).jaxpr.debug_info.with_unknown_names()
         alone = ClosedJaxpr(Jaxpr((), inputs, (), [eqn.replace(invars=inputs)], eqn.effects, info), ())
         lifted = lift(alone, list(passed), keep_rules=True).jaxpr
-        given = dict(zip(lifted.invars, [*passed.values(), *own]))
+        given: dict[Any, Any] = dict(zip(lifted.invars, [*passed.values(), *own]))
         (wider,) = lifted.eqns
         return wider, [given[var] for var in wider.invars]
 

@@ -135,4 +135,4 @@ def fill(store: Store, op: Write, args: Sequence[Sequence[int]]) -> Any:
     shape = [
         size * (grid[op.axes.index(axis)] if axis in op.axes else 1) for axis, size in enumerate(op.sizes)
     ]
-    return _store_block(op.mode, array, lax.reshape(blocks, shape), _corner(op, starts.min(axis=0)))
+    return _store_block(op.mode, array, lax.reshape(blocks, shape), _corner(op, list(starts.min(axis=0))))

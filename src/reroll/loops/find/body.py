@@ -135,7 +135,7 @@ class _Builder:
         return self._outer(constants[numbers], INDEX)
 
     def _helper(self, cls: type[Select | Guard], kind: Type, args: list[int], family: Family) -> int:
-        key = cls, kind, len(args)
+        key = cls.__name__, kind, len(args)
         if key not in self.made:
             elements = 0 if cls is Guard else np.prod(kind.shape) * len(args)
             self.made[key] = cls(cls.__name__.lower(), (kind,), Load(1, 0, float(elements), kind.nbytes))

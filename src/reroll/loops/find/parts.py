@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from reroll.loops.dataflow import NOBODY, Graph
 from reroll.loops.ops import Read
+from reroll.loops.plan import is_join
 
 _MOST_PARTS = 32
 _SMALLEST_PART = 3
@@ -24,6 +25,11 @@ class Splitter:
 
     def split(self, nodes: list[int]) -> list[list[int]]:
         graph = self._graph
+        if is_join(graph, nodes[0]):
+            # Each may only be putting the rows of a different array back together.
+            holders = self._holders([graph.args[node][-1] for node in nodes])
+            if None not in holders and len(set(holders)) > 1 and len(nodes) <= _MOST_PARTS:
+                return [[node] for node in nodes]
         columns = zip(*map(graph.args.__getitem__, nodes))
         varying = [column for column in columns if column.count(column[0]) < len(column)]
         if type(graph.ops[nodes[0]]) is Read:

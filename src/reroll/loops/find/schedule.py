@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reroll.loops.dataflow import NOBODY, Graph
+from reroll.loops.dataflow import NOBODY, Family, Graph
 
 _MOST_IDLE = 8  # cells of a table for each node in it
 _LOOP_SIZE = 30  # what one more loop costs to compile, in nodes
@@ -21,7 +21,7 @@ def by_family(graph: Graph, nodes: Sequence[int]) -> np.ndarray | None:
     for previous, family in itertools.pairwise(families[middle:] + families[: middle + 1]):
         if family not in following:
             following[family], following[previous] = following[previous], family
-    ranks, family = {}, families[0]
+    ranks, family = dict[Family, int](), families[0]
     while family not in ranks:
         ranks[family], family = len(ranks), following[family]
     slots = np.array([ranks[family] for family in families])
@@ -97,7 +97,7 @@ def _runs(tokens: np.ndarray, kinds: np.ndarray, period: int, distinct: int, rea
     long = stops - starts >= period
     # A long period is an outer loop, whose body will shrink in turn. So will a long leftover.
     body = min(period, 2 * distinct + _LOOP_SIZE) + _LOOP_SIZE + period / len(tokens)
-    spans, size, free = [], 0.0, 0
+    spans, size, free = list[tuple[int, int]](), 0.0, 0
     for start, stop in zip(starts[long].tolist(), (stops[long] + period).tolist()):
         start = max(start, free)
         if stop - start < 2 * period:

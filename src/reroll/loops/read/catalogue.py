@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 from reroll import _jax
 from reroll.graph.bodies import bodies_of
 from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RESULTS, Site
+from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import INDEX
 from reroll.loops.ops import Load, Primitive, Type
 from reroll.loops.read.identity import Identities
@@ -150,9 +151,9 @@ class Catalogue:
         for index, eqn in enumerate(closed.jaxpr.eqns):
             op, nested = self.describe(eqn, [type_of(atom.aval) for atom in eqn.invars])
             ops.append(op)
-            if op.name == "slice" and is_contiguous(eqn):
-                starts = enumerate(eqn.params["start_indices"])
-                tokens += op.results, *[note(index, 1 + axis, INDEX, start) for axis, start in starts]
+            if starts := block_starts(eqn):
+                moving = enumerate(starts, len(eqn.invars))
+                tokens += op.name, op.results, *[note(index, at, INDEX, start) for at, start in moving]
             else:
                 tokens.append(op)
             inner += nested
@@ -174,13 +175,6 @@ def _without_repeats(inner: list[Inner]) -> tuple[tuple[Inner, ...], tuple[int, 
     distinct = {item.site: item for item in inner}
     numbers = {site: number for number, site in enumerate(distinct)}
     return tuple(distinct.values()), tuple([numbers[item.site] for item in inner])
-
-
-def is_contiguous(slice_eqn: JaxprEqn) -> bool:
-    strides = slice_eqn.params["strides"]
-    starts = slice_eqn.params["start_indices"]
-    known = all(isinstance(start, int | np.integer) for start in starts)
-    return known and (strides is None or all(stride == 1 for stride in strides))
 
 
 def _batches_exactly(kind: Type) -> bool:

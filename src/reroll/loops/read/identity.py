@@ -4,7 +4,6 @@ Callbacks and derivative rules are made anew for each equation, and two of them 
 jaxprs look the same. They are compared by code and captured values; what might be mutated, by identity.
 """
 
-import dataclasses
 import dis
 import enum
 import functools
@@ -30,7 +29,7 @@ class Identities:
         self._open: dict[int, int] = {}  # the objects being described, and their depths
 
     def key(self, value: Any, held_by_jax: bool = True) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return value
         if isinstance(value, tuple):
@@ -46,7 +45,8 @@ class Identities:
             del self._open[id(value)]
 
     def _contents(self, value: Any, held_by_jax: bool) -> Hashable:
-        kind, key = type(value), self.key
+        kind: Any = type(value)
+        key = self.key
         if kind is FunctionType:
             return self._function(value)
         if kind is list or kind is dict:
@@ -69,7 +69,7 @@ class Identities:
             return key((value.func, value.args, *value.keywords.items()), _is_jax_own(value.func))
         if isinstance(value, jax.Array | np.ndarray | jax.core.Trace | type):
             return id(value)
-        frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+        frozen = hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen
         if frozen or (_is_jax_own(kind) and _is_record(kind)):
             return key(_attributes(value), _is_jax_own(kind) and kind.__hash__ is not None)
         return value if _is_jax_own(kind) and isinstance(value, Hashable) else id(value)

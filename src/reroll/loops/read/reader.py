@@ -64,7 +64,7 @@ class Reader:
                 results = self._inline(eqn, args, scope)
             if results is None:
                 results = self.add_plain(eqn, args)
-            if type(results) is not int:
+            if not isinstance(results, int):
                 env.update(zip(eqn.outvars, results))
             elif len(eqn.outvars) == 1:
                 env[eqn.outvars[0]] = results

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from jax.extend.core import JaxprEqn
 
+from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import Graph
 from reroll.loops.ops import Load, Pad, Read, Type, Write
-from reroll.loops.read.catalogue import is_contiguous
 
 if TYPE_CHECKING:
     from reroll.loops.read.reader import Reader
@@ -92,9 +92,9 @@ def _is_plain(reader: "Reader", eqn: JaxprEqn, array: int) -> Type | None:
 
 
 def _slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
-    if not (result := _is_plain(reader, eqn, args[0])) or not is_contiguous(eqn):
+    if not (result := _is_plain(reader, eqn, args[0])) or not (starts := block_starts(eqn)):
         return None
-    return _read(reader, eqn, args[0], eqn.params["start_indices"], result.shape, (), result)
+    return _read(reader, eqn, args[0], starts, result.shape, (), result)
 
 
 def _clamped(graph: Graph, values: Args, shape: Shape, sizes: Shape) -> list[int] | None:
@@ -186,16 +186,17 @@ def _scatter(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
 
 
 def _pad(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
-    graph, config = reader.graph, eqn.params["padding_config"]
-    filler = graph.constants.get(args[1])
-    if filler is None or any(filler.tobytes()) or not (result := _is_plain(reader, eqn, args[0])):
-        return None
-    update = graph.types[args[0]]
-    # JAX pads between the rows of a strided slice, which changes nothing where there is only one.
-    if any(low < 0 or high < 0 or (gap and size > 1) for (low, high, gap), size in zip(config, update.shape)):
+    graph, starts = reader.graph, block_starts(eqn)
+    filler, update = graph.constants.get(args[1]), graph.types[args[0]]
+    if (
+        not starts
+        or filler is None
+        or any(filler.tobytes())
+        or not (result := _is_plain(reader, eqn, args[0]))
+    ):
         return None
     op = _op(reader, Pad, result, update.shape, result, update)
-    return reader.add(op, (args[0], *[graph.index(int(config[axis][0])) for axis in op.axes]), eqn)
+    return reader.add(op, (args[0], *[graph.index(int(starts[axis])) for axis in op.axes]), eqn)
 
 
 def _add_any(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
