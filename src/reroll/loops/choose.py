@@ -18,6 +18,7 @@ LONG_COMPILE = 60.0  # seconds
 _LARGEST_FUSION = 6000  # equations
 _RETRACING = 4e-4  # seconds for each equation that stays, with a margin
 _MANY = 12
+_LEAST_SAVING = 0.35
 _NOISE = 1.02  # the model cannot tell a smaller slowdown from none
 
 TRADE = "may run"
@@ -47,7 +48,8 @@ class _Offer:
     """What rolling one step would change, and the values that it shares with the other steps."""
 
     step: Rolled
-    saved: float  # compile seconds
+    traced: float  # compile seconds as traced
+    saved: float
     base: float  # run seconds as traced
     extra: float  # run seconds more when rolled
     # Keyed by the other step, or by None for what stays unrolled.
@@ -61,6 +63,7 @@ class _Offer:
 
 @dataclass
 class _Balance:
+    traced: float = 0
     saved: float = 0
     base: float = 0
     extra: float = 0
@@ -134,7 +137,7 @@ def _offer(graph: Graph, step: Rolled, setting: Setting, cold: bool) -> _Offer:
         rolled = sum(
             costs.seconds(op.load) + (count - 1) * op.load.work * costs.work for op, count in counts.items()
         )
-    return _Offer(step, unrolled - compile_seconds(graph, step, costs), base, rolled - base)
+    return _Offer(step, unrolled, unrolled - compile_seconds(graph, step, costs), base, rolled - base)
 
 
 def _loop_seconds(loop: Loop, costs: Costs) -> float:
@@ -186,6 +189,7 @@ def _balance(offers: Sequence[_Offer], setting: Setting, versus_neighbours: bool
     """What rolling `offers` changes. `versus_neighbours` credits what their neighbours are spared."""
     costs, balance = setting.costs, _Balance()
     for offer in offers:
+        balance.traced += offer.traced
         balance.saved += offer.saved
         balance.base += offer.base
         balance.extra += offer.extra
@@ -237,7 +241,8 @@ def _prune(
 
 def _objection(component: list[_Offer], setting: Setting) -> str | None:
     balance = _balance(component, setting)
-    if balance.saved <= 0:
+    # Taking rows apart again breaks fusions, so a slight saving is not worth it.
+    if balance.saved <= _LEAST_SAVING * balance.traced * (balance.apart >= _MANY):
         return _no_saving(balance)
     if setting.optimize == "compile":
         return None

@@ -99,7 +99,7 @@ Step = int | Rolled  # a bare node stays as it was traced
 
 def is_join(graph: Graph, node: int) -> bool:
     """Whether `node` joins so many values that it is better given them as rows of one array."""
-    return len(graph.args[node]) > 3 and graph.ops[node].name in ("stack", "concatenate")
+    return len(graph.args[node]) > 2 and graph.ops[node].name in ("stack", "concatenate")
 
 
 def columns(graph: Graph, step: Step) -> list[Sequence[int]]:

@@ -18,7 +18,7 @@ from reroll.loops.ops import Read, Write
 
 FEWEST_REPEATS = 3
 _MOST_IN_CHAIN = 4  # families
-_BUSY = 4  # kernel launches
+_BUSY = 0.5  # kernel launches
 _NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear
 
 

@@ -7,11 +7,11 @@ import collections
 from collections.abc import Hashable
 
 from reroll.loops.dataflow import NOBODY, Graph
+from reroll.loops.find.groups import FEWEST_REPEATS
 from reroll.loops.ops import Read
 from reroll.loops.plan import is_join
 
 _MOST_PARTS = 32
-_SMALLEST_PART = 3
 _SMALLEST_ROW = 1024  # bytes; joining smaller rows costs less than compiling each part
 
 
@@ -28,7 +28,7 @@ class Splitter:
         if is_join(graph, nodes[0]):
             # Each may only be putting the rows of a different array back together.
             holders = self._holders([graph.args[node][-1] for node in nodes])
-            if None not in holders and len(set(holders)) > 1 and len(nodes) <= _MOST_PARTS:
+            if None not in holders and FEWEST_REPEATS * len(set(holders)) > max(len(nodes), FEWEST_REPEATS):
                 return [[node] for node in nodes]
         columns = zip(*map(graph.args.__getitem__, nodes))
         varying = [column for column in columns if column.count(column[0]) < len(column)]
@@ -42,12 +42,12 @@ class Splitter:
         parts: dict[Hashable, list[int]] = collections.defaultdict(list)
         for node, key in zip(nodes, zip(*keys)):
             parts[key].append(node)
-        big = [part for part in parts.values() if len(part) >= _SMALLEST_PART]
+        big = [part for part in parts.values() if len(part) >= FEWEST_REPEATS]
         if not 1 < len(big) <= _MOST_PARTS or 2 * sum(map(len, big)) < len(nodes):
             return [nodes]
         for part in parts.values():
             self._parts.update(
-                dict.fromkeys(part, ("part", part[0]) if len(part) >= _SMALLEST_PART else None)
+                dict.fromkeys(part, ("part", part[0]) if len(part) >= FEWEST_REPEATS else None)
             )
         return list(parts.values())
 
@@ -69,6 +69,6 @@ class Splitter:
             if node in parts:
                 holders.append(parts[node])
             else:
-                stacked = node != NOBODY and sizes[families[node]] >= _SMALLEST_PART
+                stacked = node != NOBODY and sizes[families[node]] >= FEWEST_REPEATS
                 holders.append((families[node], value - node) if stacked else None)
         return holders
