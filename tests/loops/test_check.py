@@ -12,8 +12,8 @@ import reroll
 from reroll.errors import CheckError, RewriteWarning
 from reroll.loops import roller
 from reroll.loops.check import check_plan
-from reroll.loops.choose import Setting
 from reroll.loops.costs import CPU
+from reroll.loops.estimate import Setting
 from reroll.loops.plan import Batch, Carried, Fill, Invariant, Kept, Loop, PerIteration, Reduce
 from reroll.loops.planner import Planner
 from reroll.loops.read.catalogue import Catalogue

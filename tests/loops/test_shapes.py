@@ -250,3 +250,19 @@ def test_a_long_chain_meets_no_recursion_limit():
         return x
 
     assert equation_count(fn, 1.0, optimize="compile") < 10
+
+
+def test_the_gradient_of_a_jitted_loop_stacks_its_residuals():
+    jaxpr = assert_rolls(jax.grad(scalar(jax.jit(lambda xs: carry(xs)))), normal(N, 4))
+    assert max(len(eqn.outvars) for eqn in jaxpr.eqns) < 10
+
+
+def test_a_wide_step_called_in_a_loop_is_not_read_again_for_each_call():
+    step = jax.jit(lambda state: [jnp.sin(leaf) + i for i, leaf in enumerate(state)])
+
+    def fn(state):
+        for _ in range(N):
+            state = step(state)
+        return state
+
+    assert "jit" in primitives(assert_rolls(fn, list(normal(20, 2))))

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 from reroll.graph.source import Frame
 from reroll.loops.ops import Op, Type
 
+FEWEST_REPEATS = 3
 NOBODY = -1  # in place of a node or a value
 INDEX = Type.of(jax.core.ShapedArray((), np.dtype(np.int32)))
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reroll.loops.choose import TOO_SHORT, Setting, choose, unroll_factor
-from reroll.loops.dataflow import NOBODY, Graph, Site
+from reroll.loops.choose import TOO_SHORT, choose
+from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph, Site
+from reroll.loops.estimate import Setting, unroll_factor
 from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
 from reroll.loops.find.chains import as_chain
-from reroll.loops.find.groups import FEWEST_REPEATS, Group, find_groups
+from reroll.loops.find.groups import Group, find_groups
 from reroll.loops.find.parts import Splitter
 from reroll.loops.plan import Batch, Carried, Loop, Recalled, Step
 

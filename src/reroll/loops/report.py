@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from reroll.graph.source import UNKNOWN, is_library_file
 from reroll.loops.choose import TOO_SHORT, TRADE
-from reroll.loops.dataflow import Family, Graph, Site
+from reroll.loops.dataflow import FEWEST_REPEATS, Family, Graph, Site
 from reroll.loops.decision import Form, LoopDecision
-from reroll.loops.find.groups import FEWEST_REPEATS
 from reroll.loops.ops import Op, Windowed
 from reroll.loops.places import LoopPlace, assigned_name, loop_of
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step

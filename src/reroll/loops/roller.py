@@ -1,9 +1,6 @@
 """The stages of the loop pass, applied to a jaxpr and to the bodies nested in it."""
 
-import collections
 import contextlib
-import itertools
-import operator
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,24 +12,22 @@ from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
 from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.collector import collecting_rarely
-from reroll.graph.source import UNKNOWN, is_program_file, place_of
+from reroll.graph.source import UNKNOWN, place_of
 from reroll.loops.check import check_plan
-from reroll.loops.choose import Setting
 from reroll.loops.costs import current_costs
 from reroll.loops.dataflow import Graph, Site
 from reroll.loops.decision import LoopDecision
 from reroll.loops.emit.steps import Emitter
 from reroll.loops.emit.store import Store
-from reroll.loops.find.groups import FEWEST_REPEATS
+from reroll.loops.estimate import Setting
 from reroll.loops.plan import Step
 from reroll.loops.planner import Planner
 from reroll.loops.read.catalogue import Catalogue
+from reroll.loops.read.glance import may_repeat
 from reroll.loops.read.normalise import normalised
-from reroll.loops.read.reader import hides_loops
 from reroll.loops.report import decisions
 from reroll.options import Options
 
-_TRACEBACK = operator.attrgetter("source_info.traceback")
 _WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
 
 
@@ -70,7 +65,7 @@ class _Roller:
             return jaxpr
 
     def _roll(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
-        if _may_repeat(jaxpr):
+        if may_repeat(jaxpr):
             graph, constants = normalised(jaxpr, self.catalogue)
             notes: dict[Site, str] = {}
             setting = Setting(current_costs(), self.options.optimize, runs, sharded=self._is_sharded(graph))
@@ -159,27 +154,6 @@ class _Roller:
 
 
 _WARNED: dict[Any, Any] = {}
-
-
-def _may_repeat(jaxpr: ClosedJaxpr) -> bool:
-    """A quick look, which spares straight code the cost of being read."""
-    if not jaxpr.eqns:
-        return False
-    runs = [(traceback, len(list(run))) for traceback, run in itertools.groupby(jaxpr.eqns, _TRACEBACK)]
-    if max(collections.Counter(traceback for traceback, _ in runs).values()) >= FEWEST_REPEATS:
-        return True
-    if max(length for _, length in runs) >= FEWEST_REPEATS or any(map(hides_loops, jaxpr.eqns)):
-        return True
-    # The levels of a recursion all differ in their call stacks.
-    codes, offsets = max(
-        (traceback.raw_frames() for traceback, _ in runs if traceback),
-        key=lambda frames: len(frames[0]),
-        default=((), ()),
-    )
-    calls = collections.Counter(
-        frame for frame in zip(codes, offsets) if is_program_file(frame[0].co_filename)
-    )
-    return max(calls.values(), default=0) >= FEWEST_REPEATS
 
 
 def _much_smaller(graph: Graph, jaxpr: ClosedJaxpr) -> bool:

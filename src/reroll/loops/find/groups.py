@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from reroll.loops.costs import Costs
-from reroll.loops.dataflow import Graph
+from reroll.loops.dataflow import FEWEST_REPEATS, Graph
 from reroll.loops.find.components import strong_components
 from reroll.loops.ops import Read, Write
 
-FEWEST_REPEATS = 3
 _MOST_IN_CHAIN = 4  # families
 _BUSY = 0.5  # kernel launches
 _NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear

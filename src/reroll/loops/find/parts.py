@@ -6,8 +6,7 @@ An optimizer applies one line to every leaf. The leaves of one shape may be rows
 import collections
 from collections.abc import Hashable
 
-from reroll.loops.dataflow import NOBODY, Graph
-from reroll.loops.find.groups import FEWEST_REPEATS
+from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph
 from reroll.loops.ops import Read
 from reroll.loops.plan import is_join
 

@@ -1,5 +1,6 @@
 """Reading a jaxpr, so that what varies between iterations is an operand and not a parameter."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,15 +12,15 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll import _jax
-from reroll.loops.dataflow import NOBODY, Family, Graph
+from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Family, Graph
 from reroll.loops.ops import Load, Op, Power
 from reroll.loops.read import windows
 from reroll.loops.read.catalogue import Catalogue, Inner, as_constant
+from reroll.loops.read.glance import is_wide_call, passes_residuals_of_a_loop
 from reroll.loops.read.sites import Families
 
 _JOIN_CHUNK = 16  # `jnp.array` joins a long list in a tree of this width
-_WIDE_BOUNDARY = 32
-_MOST_INLINED = 300_000  # equations
+_MOST_INLINED = 600_000  # equations
 
 
 @dataclass
@@ -29,6 +30,18 @@ class Scope:
     families: Families
     eqns: Sequence[JaxprEqn]
     callees: dict[Any, "Scope"] = field(default_factory=dict)
+
+    @functools.cached_property
+    def inlined(self) -> set[int]:
+        """The ids of the bodies to read through. One that is called in a loop is read many times over."""
+        calls: dict[int, list[JaxprEqn]] = collections.defaultdict(list)
+        for eqn in filter(is_wide_call, self.eqns):
+            calls[id(eqn.params["jaxpr"])].append(eqn)
+        return {
+            body
+            for body, eqns in calls.items()
+            if len(eqns) < FEWEST_REPEATS or passes_residuals_of_a_loop(eqns[0])
+        }
 
 
 class Reader:
@@ -109,9 +122,9 @@ class Reader:
         return value
 
     def _inline(self, eqn: JaxprEqn, args: tuple[int, ...], scope: Scope) -> list[int] | None:
-        if not hides_loops(eqn):
-            return None
         body = eqn.params["jaxpr"]
+        if id(body) not in scope.inlined or not is_wide_call(eqn):
+            return None
         if self._inlined + len(body.eqns) > _MOST_INLINED:
             return None
         self._inlined += len(body.eqns)
@@ -126,12 +139,6 @@ class Reader:
 
 
 _CALL = Op("jit", (), Load())
-
-
-def hides_loops(eqn: JaxprEqn) -> bool:
-    """Whether to read through a call: many operands and results are those of a loop that is cut in two."""
-    wide = len(eqn.invars) + len(eqn.outvars) >= _WIDE_BOUNDARY
-    return wide and eqn.primitive.name == "jit" and _jax.is_plain_call(eqn)
 
 
 def _convert(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:

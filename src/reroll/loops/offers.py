@@ -1,0 +1,127 @@
+"""The proposed steps as a network: what each would save, and the arrays that pass between them."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reroll.loops.dataflow import NOBODY, Graph
+from reroll.loops.estimate import Setting, as_rolled, as_traced, runs_cold
+from reroll.loops.plan import Rolled, columns, used_apart
+
+
+@dataclass
+class _Flow:
+    count: int = 0
+    nbytes: int = 0
+
+
+@dataclass(eq=False)
+class Offer:
+    """What rolling one step would change, and the values that it shares with the other steps."""
+
+    step: Rolled
+    traced: float  # compile seconds as traced
+    saved: float
+    base: float  # run seconds as traced
+    extra: float  # run seconds more when rolled
+    # Keyed by the other step, or by None for what stays unrolled.
+    takes: dict["Offer | None", _Flow] = field(default_factory=lambda: collections.defaultdict(_Flow))
+    gives: dict["Offer | None", _Flow] = field(default_factory=lambda: collections.defaultdict(_Flow))
+    declined: bool = False
+
+    def neighbours(self) -> list["Offer"]:
+        return [other for other in (*self.takes, *self.gives) if other and not other.declined]
+
+
+@dataclass
+class Balance:
+    traced: float = 0
+    saved: float = 0
+    base: float = 0
+    extra: float = 0
+    copied: int = 0  # bytes
+    apart: int = 0  # arrays
+
+
+def make_offers(graph: Graph, steps: list[Rolled], singles: list[int], setting: Setting) -> list[Offer]:
+    offers, cold = [], runs_cold(graph, setting)
+    for step in steps:
+        before, after = as_traced(graph, step, setting.costs, cold), as_rolled(graph, step, setting.costs)
+        saved, extra = before.compiling - after.compiling, after.running - before.running
+        offers.append(Offer(step, before.compiling, saved, before.running, extra))
+    _connect(graph, offers, singles, setting)
+    return offers
+
+
+def _connect(graph: Graph, offers: list[Offer], singles: list[int], setting: Setting) -> None:
+    owner = np.full(len(graph.types) + 1, NOBODY)  # the last entry is for values that no node makes
+    for number, offer in enumerate(offers):
+        owner[offer.step.nodes] = number
+    producers = np.array(graph.producers)
+    free = np.zeros(len(graph.types), bool)
+    free[[*graph.constants, *(graph.inputs if setting.in_loop else ())]] = True
+
+    def flow(values: Iterable[int], taker: Offer | None) -> None:
+        array = np.unique(np.fromiter(values, np.int64))
+        array = array[~free[array]]
+        owners = owner[producers[array]]
+        order = np.argsort(owners, kind="stable")
+        numbers, starts = np.unique(owners[order], return_index=True)
+        for number, given in zip(numbers.tolist(), np.split(array[order], starts[1:])):
+            giver = None if number == NOBODY else offers[number]
+            # One or two values at the ends of a loop are passed to it as they are.
+            if giver is taker or (giver is None and len(given) <= 2):
+                continue
+            if taker and giver:
+                shared = giver.gives[taker] = taker.takes[giver]
+            else:
+                shared = taker.takes[None] if taker else offers[number].gives[None]
+            shared.count += len(given)
+            shared.nbytes += sum(graph.types[value].nbytes for value in given.tolist())
+
+    for offer in offers:
+        for column in columns(graph, offer.step):
+            flow(column, offer)
+    flow([*used_apart(graph, singles), *(() if setting.in_loop else graph.outputs)], None)
+
+
+def balance_of(offers: Sequence[Offer], setting: Setting, versus_neighbours: bool = False) -> Balance:
+    """What rolling `offers` changes. `versus_neighbours` credits what their neighbours are spared."""
+    costs, balance = setting.costs, Balance()
+    for offer in offers:
+        balance.traced += offer.traced
+        balance.saved += offer.saved
+        balance.base += offer.base
+        balance.extra += offer.extra
+        for flows, apart, spared in (
+            (offer.takes, costs.compile_stacking, costs.compile_picking),
+            (offer.gives, costs.compile_picking, costs.compile_stacking),
+        ):
+            for other, flow in flows.items():
+                seconds = flow.nbytes * costs.copied_byte + flow.count * costs.equation
+                if other is None or other.declined:
+                    balance.saved -= flow.count * apart
+                    balance.extra += seconds
+                    balance.copied += flow.nbytes
+                    balance.apart += flow.count
+                    balance.base += flow.count * costs.leaf * (other is None and not setting.in_loop)
+                elif versus_neighbours:
+                    balance.saved += flow.count * spared
+                    balance.extra -= seconds
+    balance.base += costs.call / setting.runs
+    return balance
+
+
+def components_of(offers: list[Offer]) -> list[list[Offer]]:
+    seen, components = set(), []
+    for offer in offers:
+        if not offer.declined and offer not in seen:
+            seen.add(offer)
+            components.append(component := [offer])
+            for member in component:
+                fresh = [other for other in dict.fromkeys(member.neighbours()) if other not in seen]
+                seen.update(fresh)
+                component += fresh
+    return components
