@@ -247,3 +247,16 @@ def test_an_unused_singular_result_does_not_spoil_a_gradient():
         return total
 
     assert_same(jax.grad(reroll.jit(fn))(0.5), jax.grad(fn)(0.5), tolerance=1e-4)
+
+
+def test_tiles_share_the_work_that_is_the_same_for_all_of_them():
+    @jax.jit
+    def tile(poses, weights):
+        return sum(jnp.sum(jnp.cos(pose[0] * weights) * pose[1]) for pose in poses)
+
+    def fn(angles, shifts, weights):
+        tiles = [tile(jnp.concatenate([angles, angles + shift], axis=1), weights) for shift in shifts]
+        return jnp.stack(tiles).max()
+
+    jaxpr = assert_rolls(jax.grad(fn), normal(20, 1), normal(5, seed=1), normal(7), tolerance=1e-4)
+    assert [eqn.outvars[0].aval.shape for eqn in jaxpr.eqns if eqn.primitive.name == "cos"] == [(20, 7)]

@@ -20,6 +20,7 @@ from reroll.loops.plan import Batch, Carried, Loop, Recalled, Step
 _DEEPEST = 4  # times that leftovers are searched again, which keeps the pass linear
 _MOST_PEELED = 3
 _MOST_IDLE_WORK = 0.2
+_MOST_IDLE_IN_NEST = 3
 _SMALLEST_BLOCK = 8
 _SMALLEST_PIECE = 30  # nodes that are worth searching on their own
 
@@ -69,13 +70,18 @@ class Planner:
             self._note(nodes, TOO_SHORT)
             return list(nodes)
         table = self._table(group)
-        flat = self._draft(table) if table is not None and self._idle_work(table) <= _MOST_IDLE_WORK else None
+        idle = 0 if table is None else self._idle_work(table)
+        flat = self._draft(table) if table is not None and idle <= _MOST_IDLE_WORK else None
         if flat and _is_plain(flat):
             return self._around(group, [self._in_blocks(group, flat)], depth)
 
         runs = schedule.by_period(graph, nodes)
         # Nests that are not rectangular have no period, and become one flat loop with idle slots.
-        if table is not None and (runs is None or runs.size > 6 * table.shape[1] + 100):
+        if (
+            table is not None
+            and idle <= _MOST_IDLE_IN_NEST
+            and (runs is None or runs.size > 6 * table.shape[1] + 100)
+        ):
             flat = flat or self._draft(table)
             if flat:
                 return self._around(group, [flat], depth)

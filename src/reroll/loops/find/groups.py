@@ -41,7 +41,7 @@ class _Unit:
     heavy: bool = False  # must be computed inside one
     busy: bool = False  # has enough work on each iteration that batching would save no overhead
     wide: bool = False  # fills the vector lanes and fuses, so it costs no more inside a loop
-    is_chain: bool = False  # may become one array expression, which it could not inside a loop
+    is_chain: bool = False  # only accumulates, or fills an array: better outside the loop that feeds it
     needs_loop: bool = False
     track: "_Track | None" = None
     level: float = 0
@@ -80,7 +80,8 @@ def find_groups(
     for unit in repeated:
         _weigh(unit, graph, nodes, costs, resident)
         if unit.recurrent and not unit.large and len(unit.families) <= _MOST_IN_CHAIN:
-            unit.is_chain = is_chain([nodes[at] for at in sorted(itertools.chain(*unit.families))])
+            members = [nodes[at] for at in sorted(itertools.chain(*unit.families))]
+            unit.is_chain = all(type(graph.ops[node]) is Write for node in members) or is_chain(members)
     _assign_tracks(repeated)
     _absorb_enclosed(units)
     _assign_levels(units)

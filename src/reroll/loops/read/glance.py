@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import operator
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
@@ -46,6 +45,7 @@ def passes_residuals_of_a_loop(eqn: JaxprEqn) -> bool:
 
 
 def _runs(jaxpr: ClosedJaxpr) -> list[tuple[Any, int]]:
-    """Each stretch of equations with one call stack: the stack, and its length."""
-    stretches = itertools.groupby(jaxpr.eqns, operator.attrgetter("source_info.traceback"))
-    return [(traceback, len(list(stretch))) for traceback, stretch in stretches]
+    """The call stack of each operation that was traced, and how many equations it became."""
+    tracebacks = (eqn.source_info.traceback for eqn in jaxpr.eqns)
+    stretches = (list(stretch) for _, stretch in itertools.groupby(tracebacks, id))
+    return [(stretch[0], len(stretch)) for stretch in stretches]
