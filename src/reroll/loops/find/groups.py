@@ -80,8 +80,8 @@ def find_groups(
     for unit in repeated:
         _weigh(unit, graph, nodes, costs, resident)
         if unit.recurrent and not unit.large and len(unit.families) <= _MOST_IN_CHAIN:
-            members = [nodes[at] for at in sorted(itertools.chain(*unit.families))]
-            unit.is_chain = all(type(graph.ops[node]) is Write for node in members) or is_chain(members)
+            chain = [nodes[at] for at in sorted(itertools.chain(*unit.families))]
+            unit.is_chain = all(type(graph.ops[node]) is Write for node in chain) or is_chain(chain)
     _assign_tracks(repeated)
     _absorb_enclosed(units)
     _assign_levels(units)
