@@ -17,7 +17,7 @@ from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.flat import Flat, aval_of, flatten, read
 
-_FINDERS = {"reduce_max": jnp.argmax, "reduce_min": jnp.argmin}
+_FINDERS: dict[str, Any] = {"reduce_max": jnp.argmax, "reduce_min": jnp.argmin}
 
 
 def anchor_extremes(jaxpr: ClosedJaxpr, big: int, caller: JaxprEqn | None = None) -> ClosedJaxpr:
