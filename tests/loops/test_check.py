@@ -142,6 +142,6 @@ def test_a_fault_keeps_the_program_and_warns_once_with_the_line(monkeypatch, fau
     args = normal(40, 3), normal(3)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", RewriteWarning)
-        results = [reroll.roll(program)(*args) for _ in range(2)]
+        results = [jax.jit(reroll.roll(program))(*args) for _ in range(2)]
     assert [warning.lineno for warning in caught] == [program.__code__.co_firstlineno + 2]
     assert_same(results[0], program(*args))

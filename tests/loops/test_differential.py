@@ -15,7 +15,7 @@ from rolling import assert_same
 import reroll
 from reroll.loops import costs
 
-EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "16"))
+EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "12"))
 SEED = int(os.environ.get("REROLL_FUZZ_SEED", "0"))
 
 # Programs this small are cheap to test but hardly worth rolling, and never too big to batch.

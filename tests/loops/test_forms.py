@@ -260,3 +260,13 @@ def test_tiles_share_the_work_that_is_the_same_for_all_of_them():
 
     jaxpr = assert_rolls(jax.grad(fn), normal(20, 1), normal(5, seed=1), normal(7), tolerance=1e-4)
     assert [eqn.outvars[0].aval.shape for eqn in jaxpr.eqns if eqn.primitive.name == "cos"] == [(20, 7)]
+
+
+@pytest.mark.parametrize("size", [1, 64, 4096, 100_000])
+def test_an_elementwise_recurrence_rolls_by_default_at_any_width(size):
+    def fn(x):
+        for _ in range(200):
+            x = jnp.sin(x) * 0.99 + 0.5
+        return x
+
+    assert reroll.explain(fn, jnp.ones(size)).loops[0].form == "scan"

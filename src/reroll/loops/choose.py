@@ -4,11 +4,10 @@ import collections
 from collections.abc import Callable, Sequence
 
 from reroll.loops.dataflow import Graph
-from reroll.loops.estimate import Setting
+from reroll.loops.estimate import CALLS_TO_PAY_FOR, Setting
 from reroll.loops.offers import Balance, Offer, balance_of, components_of, make_offers
 from reroll.loops.plan import Step
 
-CALLS_TO_PAY_FOR = 1000
 SLOWEST = 1.25
 LONG_COMPILE = 60.0  # seconds
 _RETRACING = 4e-4  # seconds for each equation that stays, with a margin
@@ -123,7 +122,7 @@ def _too_much_copied(balance: Balance) -> str:
 def _too_slow(balance: Balance) -> str:
     remedy = (
         "Hold its separate arrays with reroll.pack"
-        if balance.copied > 1 << 16
+        if balance.apart >= _MANY
         else 'Use optimize="compile" to insist'
     )
     return f"rolled, it would run about {1 + balance.extra / balance.base:.2f}x as long. {remedy}"

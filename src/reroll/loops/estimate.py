@@ -1,6 +1,7 @@
 """What one step takes to compile and to run, as traced and rolled."""
 
 import collections
+import math
 from dataclasses import dataclass
 
 from reroll.loops.costs import Costs
@@ -9,6 +10,7 @@ from reroll.loops.ops import Load
 from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, is_join
 from reroll.options import Optimize
 
+CALLS_TO_PAY_FOR = 1000  # a slower loop must save the compile time that this many calls lose
 _LARGEST_FUSION = 6000  # equations
 
 
@@ -78,15 +80,14 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
     """How many iterations to put in each trip of a scan, so that its overhead stays small."""
     if setting.optimize == "compile":
         return 1
-    work, overhead = _iteration_seconds(loop, setting.costs)
-    tolerated, room = (0.02, 400) if setting.optimize == "run" else (0.2, 100)
-    trips = len(loop.members)
-    if trips * overhead * setting.runs < tolerated * setting.costs.call * 10:
-        return 1
+    costs, trips = setting.costs, len(loop.members)
+    work, overhead = (trips * setting.runs * seconds for seconds in _iteration_seconds(loop, costs))
     size = sum(loop.body.ops[node].load.equations for node in loop.body.nodes)
-    most = min(setting.costs.longest_unroll, room // size, trips // 4, int(overhead / (tolerated * work)))
-    # A remainder would be compiled apart.
-    return max(
-        (factor for factor in range((most + 1) // 2, most + 1) if factor and trips % factor == 0),
-        default=max(most, 1),
+    tolerated, room = (0.015, 400) if setting.optimize == "run" else (0.2, 100)
+    allowed = min(
+        tolerated * (work + costs.call), trips * size * costs.compile_equation / (2 * CALLS_TO_PAY_FOR)
     )
+    most = max(min(costs.longest_unroll, room // size, trips // 4), 1)
+    least = min(math.ceil(overhead / allowed), most)
+    # A remainder would be compiled apart.
+    return next((factor for factor in range(least, min(2 * least, most + 1)) if trips % factor == 0), least)

@@ -33,7 +33,7 @@ _KEY_MOVES = "random_wrap random_unwrap random_clone"
 RULES: dict[str, Rule] = {
     **dict.fromkeys(f"{_MOVES} {_KEY_MOVES}".split(), Rule(pure=True, fusible=True, work=0.2)),
     **dict.fromkeys(_ARITHMETIC.split(), Rule(pure=True, fusible=True)),
-    **dict.fromkeys(_FUNCTIONS.split(), Rule(pure=True, fusible=True, work=10)),
+    **dict.fromkeys(_FUNCTIONS.split(), Rule(pure=True, fusible=True, work=30)),
     **dict.fromkeys(_KERNELS.split(), Rule(pure=True, work=2)),
     **dict.fromkeys(_ALGORITHMS.split(), Rule(pure=True, work=40)),
     **dict.fromkeys(_RANDOM.split(), Rule(pure=True, work=60)),
