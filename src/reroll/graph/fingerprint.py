@@ -141,21 +141,21 @@ def _token(value: Any, called_at_run_time: bool) -> Any:
         inner = fingerprint(value)
         if not inner.holds_user_data:
             return inner.structure, *map(_all_bits, inner.values.values())
-    elif _is_jax_own(kind) and dataclasses.is_dataclass(value):
+    elif is_jax_own(kind) and dataclasses.is_dataclass(value):
         fields = [getattr(value, entry.name) for entry in dataclasses.fields(value)]
         return kind, _token(fields, called_at_run_time)
     elif callable(value):
-        if _is_jax_own(value) and "<locals>" not in getattr(value, "__qualname__", "<locals>"):
+        if is_jax_own(value) and "<locals>" not in getattr(value, "__qualname__", "<locals>"):
             return value
         # Such a function has no state but its globals, and it reads those afresh on each run.
         if called_at_run_time and kind is FunctionType and not _captures(value):
             return value.__code__, id(value.__globals__)
-    elif _is_jax_own(kind) and isinstance(value, Hashable) and not isinstance(value, jax.Array):
+    elif is_jax_own(kind) and isinstance(value, Hashable) and not isinstance(value, jax.Array):
         return kind, value
     raise IncomparableError(value)
 
 
-def _is_jax_own(definition: Any) -> bool:
+def is_jax_own(definition: Any) -> bool:
     return str(getattr(definition, "__module__", "")).partition(".")[0] in ("jax", "jaxlib")
 
 

@@ -70,16 +70,14 @@ class _Roller:
             notes: dict[Site, str] = {}
             setting = Setting(current_costs(), self.options.optimize, runs, sharded=self._is_sharded(graph))
             steps = Planner(graph, setting, self.options.reorder_sums, notes).plan()
-            found = decisions(graph, steps, notes)
+            self.decisions += decisions(graph, steps, notes)
             if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
-                self.decisions += found
                 if self.emits:
                     check_plan(graph, steps, self.options.reorder_sums)
                     return self._emit(jaxpr, graph, constants, steps, runs, nested)
                 for node in {id(graph.ops[node]): node for node in graph.nodes}.values():
                     self._inside(graph.eqns[node], runs)
                 return jaxpr
-            self.decisions += found
         eqns = [self._inside(eqn, runs) for eqn in jaxpr.eqns]
         if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
             return jaxpr

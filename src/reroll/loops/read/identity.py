@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr
 
+from reroll.graph.fingerprint import is_jax_own
 from reroll.graph.source import per_code
 
 _PLAIN = frozenset({type(None), int, str, bytes})
@@ -66,13 +67,13 @@ class Identities:
         if isinstance(value, BuiltinMethodType):
             return id(value.__self__), value.__name__
         if isinstance(value, functools.partial):
-            return key((value.func, value.args, *value.keywords.items()), _is_jax_own(value.func))
+            return key((value.func, value.args, *value.keywords.items()), is_jax_own(value.func))
         if isinstance(value, jax.Array | np.ndarray | jax.core.Trace | type):
             return id(value)
         frozen = hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen
-        if frozen or (_is_jax_own(kind) and _is_record(kind)):
-            return key(_attributes(value), _is_jax_own(kind) and kind.__hash__ is not None)
-        return value if _is_jax_own(kind) and isinstance(value, Hashable) else id(value)
+        if frozen or (is_jax_own(kind) and _is_record(kind)):
+            return key(_attributes(value), is_jax_own(kind) and kind.__hash__ is not None)
+        return value if is_jax_own(kind) and isinstance(value, Hashable) else id(value)
 
     def _function(self, function: Any) -> Hashable:
         code, own = function.__code__, _is_jax_file(function.__code__.co_filename)
@@ -88,10 +89,6 @@ class Identities:
             return self.key(cell.cell_contents, held_by_jax)
         except ValueError:  # not assigned yet
             return "empty" if held_by_jax else ("object", id(cell))
-
-
-def _is_jax_own(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).partition(".")[0] in ("jax", "jaxlib")
 
 
 def _is_jax_file(file: str) -> bool:
