@@ -1,7 +1,6 @@
 """The stages of the loop pass, applied to a jaxpr and to the bodies nested in it."""
 
 import contextlib
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
 from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.collector import collecting_rarely
+from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
 from reroll.loops.check import check_plan
 from reroll.loops.costs import current_costs
@@ -135,23 +135,12 @@ class _Roller:
         return result
 
     def _failure(self, jaxpr: ClosedJaxpr, found: list[LoopDecision], error: Exception) -> LoopDecision:
-        largest = max(found, key=lambda decision: decision.equations_before, default=None)
-        place = (
-            largest.place
-            if largest
-            else place_of(jaxpr.eqns[len(jaxpr.eqns) // 2])
-            if jaxpr.eqns
-            else UNKNOWN
-        )
-        cause = "its rewrite failed the check" if isinstance(error, CheckError) else "of an error in reroll"
-        reason = f"kept as traced, because {cause} ({type(error).__name__}: {error})"
-        message = f"{place}: {reason}. The results are not affected. Please report this."
-        warnings.warn_explicit(message, RewriteWarning, place.file, place.line, registry=_WARNED)
         size = len(jaxpr.eqns)
-        return LoopDecision(place, largest.trips if largest else 0, "unrolled", reason, size, size)
-
-
-_WARNED: dict[Any, Any] = {}
+        if largest := max(found, key=lambda decision: decision.equations_before, default=None):
+            place, trips = largest.place, largest.trips
+        else:
+            place, trips = place_of(jaxpr.eqns[size // 2]) if size else UNKNOWN, 0
+        return LoopDecision(place, trips, "unrolled", kept_as_traced(place, error), size, size)
 
 
 def _much_smaller(graph: Graph, jaxpr: ClosedJaxpr) -> bool:
