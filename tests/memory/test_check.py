@@ -66,5 +66,5 @@ def test_a_loop_whose_body_mixes_what_is_cut(monkeypatch):
 
 
 def test_an_internal_error(monkeypatch):
-    monkeypatch.setattr(attempt, "plan_tilings", lambda *_: 1 / 0)
+    monkeypatch.setattr(attempt, "plan_consistently", lambda *_, **__: 1 / 0)
     assert_caught(lambda x: grid(x).sum(), "ZeroDivisionError")

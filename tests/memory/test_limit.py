@@ -217,13 +217,3 @@ def test_a_function_with_a_ref_must_fit_as_it_is():
     assert_agree(reroll.jit(total, memory_limit="1MB")(X, Y), total(X, Y))
     with pytest.raises(MemoryLimitError, match="uses a `Ref`"):
         limited(total)(X, Y)
-
-
-@pytest.mark.parametrize("axes", [(0, 1), (None,)])
-def test_the_gradient_of_an_extreme_survives_rounding_that_differs_between_loops(axes):
-    def best(a, b):
-        scores = a @ b.T
-        return sum(scores.max(axis).sum() - scores.min(axis).sum() for axis in axes)
-
-    a, b = normal(301, 64), normal(257, 64)
-    assert_agree(limited(jax.grad(best, (0, 1)))(a, b), jax.grad(best, (0, 1))(a, b))

@@ -9,15 +9,18 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from reroll import _jax
 from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.source import place_of
+from reroll.memory.blocks import CACHED_TILE
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.check import check_tiling, check_types
+from reroll.memory.consistency import plan_consistently
 from reroll.memory.cuts import count_tiles, tile_shape
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.decision import TileDecision
 from reroll.memory.emit import run_tiled
-from reroll.memory.flat import aval_of, flatten
+from reroll.memory.flat import Flat, aval_of, flatten
 from reroll.memory.gain import why_no_gain
-from reroll.memory.plan import Tiling, plan_tilings
+from reroll.memory.logsumexp import by_rows
+from reroll.memory.plan import Tiling
 from reroll.memory.recompute import recomputing
 
 
@@ -33,10 +36,14 @@ class Attempt:
         """`jaxpr` with its big intermediates tiled; the very same object if there is nothing to do."""
         if largest_array(jaxpr) <= self.big:
             return jaxpr
-        flow = self._read(jaxpr, caller)
-        if not self.only_gains and (run := recomputing(flow)):
-            flow = self._read(_jax.retrace(run, jaxpr, enclose_constants=False), caller)
-        tilings = [tiling for tiling in plan_tilings(flow, not self.only_gains) if self._accept(tiling, flow)]
+        devices = 1 if caller and caller.primitive.name == "shard_map" else self.devices
+        flat = self._read(jaxpr, caller)
+        if run := by_rows(flat, min(self.big, CACHED_TILE)):
+            flat = self._read(_jax.retrace(run, jaxpr, enclose_constants=False), caller)
+        if not self.only_gains and (run := recomputing(flat, self.big, devices)):
+            flat = self._read(_jax.retrace(run, jaxpr, enclose_constants=False), caller)
+        flow, planned = plan_consistently(flat, self.big, devices, may_repeat=not self.only_gains)
+        tilings = [tiling for tiling in planned if self._accept(tiling, flow)]
         tiled = {id(step.eqn) for tiling in tilings for step in tiling.steps}
         eqns = [eqn if id(eqn) in tiled else self._tile_bodies(eqn) for eqn in flow.eqns]
         if not tilings and all(new is old for new, old in zip(eqns, flow.eqns)):
@@ -49,13 +56,11 @@ class Attempt:
         check_types(jaxpr, rewritten)
         return rewritten
 
-    def _read(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None) -> Dataflow:
+    def _read(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None) -> Flat:
         def passes_big(eqn: JaxprEqn) -> bool:
             return any(bytes_of(atom.aval) > self.big for atom in (*eqn.invars, *eqn.outvars))
 
-        flat = flatten(_jax.without_dead_code(jaxpr), caller, passes_big)
-        in_shard = caller is not None and caller.primitive.name == "shard_map"
-        return Dataflow(flat, self.big, 1 if in_shard else self.devices)
+        return flatten(_jax.without_dead_code(jaxpr), caller, passes_big)
 
     def _tile_bodies(self, eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name not in REWRITABLE:

@@ -33,7 +33,7 @@ def choose_blocks(steps: Sequence[Step], sizes: Sequence[int], cap: float) -> Bl
     blocks, options = tuple(sizes), []
     while True:
         options.append(blocks)
-        if load.largest(blocks) <= max(floor, min(cap, CACHED_TILE)):
+        if load.largest(blocks) <= max(floor, min(cap, load.cached)):
             break
         mask = max(load.peaks, key=lambda mask: load.peaks[mask] * load.share(mask, blocks))
         halved = [
@@ -62,6 +62,10 @@ class _Load:
         self.traffic: dict[Mask, float] = {}
         self.peaks: dict[Mask, float] = {}
         self.runs = [math.inf] * len(sizes)  # the elements in a row that one step along each axis moves
+        # A loop inside a tile sweeps all its operands and results on every trip, so they share the cache.
+        loops = (step for step in steps if step.eqn.primitive.name in ("scan", "while"))
+        swept = (sum(map(any, (*step.operands, *step.results))) for step in loops)
+        self.cached = CACHED_TILE / max([1, *swept])
         biggest = 0
         for step in (inner for outer in steps for inner in outer.nested()):
             for var, cuts in (*step.reads(), *step.writes()):
@@ -88,7 +92,7 @@ class _Load:
 
     def cost(self, blocks: Sequence[int]) -> float:
         touched = sum(size * self.share(mask, blocks) for mask, size in self.traffic.items())
-        uncached = 2 - min(1, CACHED_TILE / self.largest(blocks))
+        uncached = 2 - min(1, self.cached / self.largest(blocks))
         cut_runs = (run * block for run, block, size in zip(self.runs, blocks, self.sizes) if block < size)
         strided = 1 + _SHORT_RUN / min(cut_runs, default=math.inf)
         trips = math.prod(size / block for size, block in zip(self.sizes, blocks))

@@ -17,8 +17,9 @@ from reroll.memory.steps import Step, space_of, step_of
 class Dataflow:
     """A program's equations by position, split by a size above which a value is big."""
 
-    def __init__(self, flat: Flat, big: int, devices: int) -> None:
+    def __init__(self, flat: Flat, big: int, devices: int, leaders: Collection[Var] = ()) -> None:
         self.flat, self.eqns, self.big, self.devices = flat, flat.eqns, big, devices
+        self.leaders = set(leaders)  # results that start a loop of their own rather than be merged in another
         self.signature = functools.cache(lambda index: signature_of(flat.eqns[index]))
         self.producers = {var: index for index, eqn in enumerate(flat.eqns) for var in eqn.outvars}
         self.users: dict[Var, list[int]] = {}

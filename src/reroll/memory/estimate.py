@@ -4,14 +4,14 @@ import heapq
 import itertools
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
 from reroll.graph.source import Place, place_of
 from reroll.memory.buffers import Lifetime, bytes_of, lifetimes
-from reroll.memory.flat import Flat, aval_of, flat_bodies, flatten
+from reroll.memory.flat import Flat, aval_of, earlier_equals, flat_bodies, flatten, renamed
 
 # Arrays that an operation allocates for itself, as a multiple of its largest operand or result.
 _WORKSPACE = {"top_k": 2, "sort": 1, "cumsum": 1, "cumprod": 1, "random_bits": 4}
@@ -91,20 +91,10 @@ def _held(weighted: list[tuple[int, Lifetime]]) -> dict[int, int]:
 
 def _shared(flat: Flat) -> Flat:
     """`flat` with equal equations computed once, as XLA does: it saves time, but keeps the result alive."""
-    first: dict[Any, JaxprEqn] = {}
-    same: dict[Var, Var] = {}
-    eqns = []
-    for eqn in flat.eqns:
-        invars = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in eqn.invars]
-        operands = (atom if isinstance(atom, Var) else (atom.aval, str(atom.val)) for atom in invars)
-        key = eqn.primitive, *eqn.params.values(), *operands
-        earlier = eqn if eqn.effects else first.setdefault(key, eqn)
-        if earlier is eqn:
-            eqns.append(eqn.replace(invars=invars))
-        else:
-            same.update(zip(eqn.outvars, earlier.outvars))
-    outvars = [same.get(atom, atom) if isinstance(atom, Var) else atom for atom in flat.outvars]
-    return Flat(flat.invars, flat.consts, eqns, outvars)
+    equals = earlier_equals(flat)
+    firsts = (eqn for eqn in flat.eqns if equals.keys().isdisjoint(eqn.outvars))
+    eqns = [eqn.replace(invars=renamed(eqn.invars, equals)) for eqn in firsts]
+    return Flat(flat.invars, flat.consts, eqns, renamed(flat.outvars, equals))
 
 
 def _workspace(eqn: JaxprEqn, found: list[_Found]) -> int:

@@ -11,7 +11,6 @@ from reroll.memory.attempt import Attempt
 from reroll.memory.decision import TileDecision
 from reroll.memory.devices import automatic_devices, device_capacity
 from reroll.memory.estimate import Memory, estimate
-from reroll.memory.extremes import anchor_extremes
 from reroll.memory.gain import WORTH_TILING
 from reroll.memory.refusal import refusal
 from reroll.memory.sizes import round_up
@@ -39,8 +38,7 @@ def fit(jaxpr: ClosedJaxpr, options: Options) -> Fit:
     @functools.cache
     def attempt(big: int, reason: str, only_gains: bool = False) -> Fit:
         tiler = Attempt(big, devices, reason, only_gains)
-        program = basic if only_gains else anchor_extremes(basic, big)  # a gain computes nothing twice
-        return Fit(tiler.tile(program), tiler.decisions)
+        return Fit(tiler.tile(basic), tiler.decisions)
 
     def shrink(best: Fit, limit: int, reason: str) -> Fit:
         """Call ever smaller arrays big. Aim at half the limit, since XLA may order the work otherwise."""

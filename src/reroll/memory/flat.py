@@ -50,12 +50,16 @@ def variables(atoms: Sequence[Any]) -> list[Var]:
 
 
 def flatten(
-    jaxpr: Any, caller: JaxprEqn | None = None, must_open: Callable[[JaxprEqn], bool] = lambda eqn: False
+    jaxpr: Any,
+    caller: JaxprEqn | None = None,
+    must_open: Callable[[JaxprEqn], bool] = lambda eqn: False,
+    operands: Sequence[Any] | None = None,
 ) -> Flat:
     """`jaxpr` with its calls inlined. Equations from inside JAX's own functions take `caller`'s line.
 
     The backward half of a `jax.checkpoint` stays a call unless it `must_open`: inlined, XLA would merge it
-    with the forward half and keep everything alive in between.
+    with the forward half and keep everything alive in between. The equations read `operands`, if given, in
+    place of the inputs, and so can be spliced into another program.
     """
     closed = _jax.as_closed(jaxpr)
     consts: dict[Var, Any] = {}
@@ -77,8 +81,9 @@ def flatten(
             names.update(pair for pair in zip(eqn.outvars, outvars) if not isinstance(pair[0], DropVar))
         return [atom if isinstance(atom, Literal) else names[atom] for atom in body.jaxpr.outvars]
 
-    outvars = inline(closed, closed.jaxpr.invars, caller)
-    return Flat(list(closed.jaxpr.invars), consts, _live(eqns, outvars), outvars)
+    invars = list(closed.jaxpr.invars if operands is None else operands)
+    outvars = inline(closed, invars, caller)
+    return Flat(invars, consts, _live(eqns, outvars), outvars)
 
 
 def flat_bodies(eqn: JaxprEqn) -> list[Flat]:
@@ -86,6 +91,22 @@ def flat_bodies(eqn: JaxprEqn) -> list[Flat]:
     if eqn.primitive.name == "while":
         return [flatten(eqn.params[name], eqn) for name in ("cond_jaxpr", "body_jaxpr")]
     return [flatten(body, eqn) for body in bodies_of(eqn)]
+
+
+def earlier_equals(flat: Flat) -> dict[Var, Var]:
+    """For each value that repeats an earlier equation, the first one. XLA computes only that."""
+    first: dict[Any, JaxprEqn] = {}
+    equals: dict[Var, Var] = {}
+    for eqn in flat.eqns:
+        operands = (equals.get(a, a) if isinstance(a, Var) else (a.aval, str(a.val)) for a in eqn.invars)
+        key = eqn.primitive, *eqn.params.values(), *operands
+        if not eqn.effects and (earlier := first.setdefault(key, eqn)) is not eqn:
+            equals.update(zip(eqn.outvars, earlier.outvars))
+    return equals
+
+
+def renamed(atoms: Sequence[Any], names: dict[Var, Var]) -> list[Any]:
+    return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:

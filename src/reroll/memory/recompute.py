@@ -19,6 +19,7 @@ from reroll.memory.control import count_invariants, is_control_flow, replay
 from reroll.memory.dataflow import Dataflow
 from reroll.memory.flat import Flat, flat_bodies, read, variables
 from reroll.memory.inference import signature_of
+from reroll.memory.pins import all_pinned
 
 
 @jax.tree_util.register_dataclass
@@ -31,8 +32,11 @@ class _Deferred:
     rows: list[Any]
 
 
-def recomputing(flow: Dataflow) -> Callable[..., list[Any]] | None:
+def recomputing(flat: Flat, big: int, devices: int) -> Callable[..., list[Any]] | None:
     """The program with big loop operands computed inside the loops, or None if it has none to move."""
+    if not any(map(is_control_flow, flat.eqns)) or not (safe := all_pinned(flat, big)):
+        return None
+    flow = Dataflow(safe, big, devices)
     loops = [index for index, eqn in enumerate(flow.eqns) if is_control_flow(eqn)]
     invariants = {index: _big_invariants(flow, index) for index in loops}
     residuals = {index: _big_residuals(flow, index) for index in loops}
@@ -133,12 +137,12 @@ def _run_loop(
 ) -> list[Any]:
     """Run the loop, and note in `stacked` how to get its `residuals` again from small stacked values."""
     bodies = flat_bodies(eqn)
-    if not residuals:
-        return replay(eqn, operands, [functools.partial(_run_forced, body) for body in bodies])
-    (body,), length = bodies, eqn.params["length"]
+    body = all_pinned(bodies[0], big // eqn.params["length"]) if residuals else None
+    if body is None:
+        return replay(eqn, operands, [functools.partial(_run_forced, each) for each in bodies])
 
     def repeats(inner: JaxprEqn, var: Var) -> bool:
-        small = bytes_of(var.aval) * length <= big
+        small = bytes_of(var.aval) * eqn.params["length"] <= big
         return not small and not inner.effects and signature_of(inner) is not None
 
     part = _upstream(body, [body.outvars[eqn.outvars.index(var)] for var in residuals], repeats)

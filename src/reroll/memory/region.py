@@ -93,6 +93,8 @@ class Region:
         return None
 
     def _join(self, sink: Step) -> bool:
+        if sink.reduced and not self._flow.leaders.isdisjoint(sink.eqn.outvars):
+            return False
         fed = self._feed(sink)
         if fed is None or not covers(sink):
             return False

@@ -1,14 +1,13 @@
 """The tiling pass: a program in, the program that holds less and the decisions out."""
 
 import functools
-import heapq
-import warnings
 
 from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
-from reroll.errors import MemoryLimitError, RewriteWarning
-from reroll.graph.source import place_of
+from reroll.errors import MemoryLimitError
+from reroll.graph.failure import kept_as_traced
+from reroll.graph.source import UNKNOWN, place_of
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.call import Source, as_one_call
 from reroll.memory.decision import TileDecision
@@ -53,13 +52,9 @@ def _fit_or_keep(jaxpr: ClosedJaxpr, options: Options) -> Fit:
     except MemoryLimitError:
         raise
     except Exception as error:
-        sizes = ((bytes_of(var.aval), eqn) for eqn in jaxpr.eqns for var in eqn.outvars)
-        where = "".join(f"{place_of(eqn)}: " for _, eqn in heapq.nlargest(1, sizes, key=lambda pair: pair[0]))
-        unmet = "" if options.memory_limit is None else ", and memory_limit is not enforced"
-        warnings.warn(
-            f"{where}tiling failed, so the program is kept as traced{unmet}: "
-            f"{type(error).__name__}: {error}. This is a fault in reroll; the results are not affected.",
-            RewriteWarning,
-            stacklevel=2,
+        largest = max(
+            jaxpr.eqns, key=lambda eqn: sum(bytes_of(var.aval) for var in eqn.outvars), default=None
         )
+        consequence = "" if options.memory_limit is None else "memory_limit is not enforced"
+        kept_as_traced(place_of(largest) if largest else UNKNOWN, error, consequence)
         return Fit(jaxpr, [])

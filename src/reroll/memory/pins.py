@@ -1,0 +1,117 @@
+"""Making an array that is computed again agree with the elements that were picked from it before.
+
+Each rewrite changes nothing where the array rounds as it first did.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from reroll import _jax
+from reroll.graph.bind import in_place_of
+from reroll.memory.flat import Flat, aval_of, flatten, renamed
+from reroll.memory.meetings import EXTREMES, Meeting, find_meetings
+
+
+def can_pin(meeting: Meeting) -> bool:
+    picker, array = meeting.picker, aval_of(meeting.array)
+    source = aval_of(picker.invars[0])
+    if (source.shape, source.dtype, source.sharding) != (array.shape, array.dtype, array.sharding):
+        return False
+    if picker.primitive.name not in EXTREMES:  # JAX does not scatter across shards
+        return picker.primitive.name in _PINS and not any(source.sharding.spec)
+    axes = picker.params["axes"]
+    count = math.prod(source.shape[axis] for axis in axes)
+    return len(axes) > 0 and count < 2**31 and sum(bool(source.sharding.spec[axis]) for axis in axes) <= 1
+
+
+def pinned(flat: Flat, meetings: Sequence[Meeting], apart: Collection[Meeting]) -> Flat:
+    """`flat` with its arrays pinned where they are computed `apart` from their picker.
+
+    Elsewhere an array is only bounded by its extreme, which is far cheaper. That stops XLA from fusing the
+    array's last product with a subtraction, as it does in a small tile, which would skip a rounding.
+    """
+    rewrites: defaultdict[int, list[tuple[Meeting, Callable[..., Any]]]] = defaultdict(list)
+    for meeting in filter(can_pin, meetings):
+        if meeting in apart:
+            rewrites[id(meeting.reader)].append((meeting, _PINS[meeting.picker.primitive.name]))
+        elif not meeting.compares:
+            rewrites[id(meeting.reader)].append((meeting, _bound))
+    consts, eqns = dict(flat.consts), []
+    for eqn in flat.eqns:
+        latest: dict[Var, Var] = {}
+        for meeting, rule in rewrites[id(eqn)]:
+            operands = [*renamed([meeting.array], latest), *meeting.picker.invars, *meeting.picker.outvars]
+            types = [atom.aval for atom in operands]
+            traced = _jax.trace_flat(functools.partial(_correct, meeting, rule), types, "pin")
+            part = flatten(traced, eqn, operands=operands)
+            consts |= part.consts
+            eqns += part.eqns
+            (latest[meeting.array],) = part.outvars
+        eqns.append(eqn.replace(invars=renamed(eqn.invars, latest)) if latest else eqn)
+    return dataclasses.replace(flat, consts=consts, eqns=eqns)
+
+
+def all_pinned(flat: Flat, big: int) -> Flat | None:
+    """`flat` such that any array over `big` bytes may be computed again, or None if that cannot be safe."""
+    meetings = list(find_meetings(flat, big))
+    if any(meeting.compares and not can_pin(meeting) for meeting in meetings):
+        return None
+    return pinned(flat, meetings, set(meetings))
+
+
+def _correct(meeting: Meeting, rule: Callable[..., Any], array: Any, source: Any, *rest: Any) -> list[Any]:
+    picker = meeting.picker
+    with in_place_of(meeting.reader):
+        if meeting.is_direct:
+            return [_jax.as_weak_as(rule(picker, array, source, *rest), jax.typeof(array))]
+        new = rule(picker, source, source, *rest)
+        copy = jnp.where(array == source, new, jnp.where(array == -source, -new, array))
+        return [_jax.as_weak_as(jnp.where(new == source, array, copy), jax.typeof(array))]
+
+
+def _bound(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:
+    limit, far = (jnp.minimum, jnp.inf) if picker.primitive.name == "reduce_max" else (jnp.maximum, -jnp.inf)
+    return limit(array, jnp.expand_dims(jnp.where(jnp.isnan(extreme), far, extreme), picker.params["axes"]))
+
+
+def _pin_extreme(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:
+    aval = jax.typeof(source)
+    # Dimensions can be merged only if the sharded one leads.
+    axes = sorted(picker.params["axes"], key=lambda axis: (not aval.sharding.spec[axis], axis))
+    first, find = min(axes), jnp.argmax if picker.primitive.name == "reduce_max" else jnp.argmin
+    rows = jnp.moveaxis(source, axes, range(first, first + len(axes)))
+    index = find(lax.collapse(rows, first, first + len(axes)), first)
+    sharding = aval.sharding if any(aval.sharding.spec) else None
+    matches = (
+        lax.broadcasted_iota(at.dtype, aval.shape, axis, out_sharding=sharding) == jnp.expand_dims(at, axes)
+        for axis, at in zip(axes, jnp.unravel_index(index, [aval.shape[axis] for axis in axes]))
+    )
+    is_first = functools.reduce(jnp.logical_and, matches)
+    return jnp.where(is_first, jnp.expand_dims(extreme, axes), _bound(picker, array, source, extreme))
+
+
+def _pin_top_k(picker: JaxprEqn, array: Any, source: Any, values: Any, indices: Any) -> Any:
+    return jnp.put_along_axis(array, indices, values, picker.params["axis"], inplace=False)
+
+
+def _pin_gathered(picker: JaxprEqn, array: Any, source: Any, indices: Any, rows: Any) -> Any:
+    numbers = lax.ScatterDimensionNumbers(*picker.params["dimension_numbers"])
+    return lax.scatter(array, indices, rows, numbers, mode=picker.params["mode"])
+
+
+# Each takes the picker, the array to correct, and the picker's operands and results.
+_PINS: dict[str, Callable[..., Any]] = {
+    "reduce_max": _pin_extreme,
+    "reduce_min": _pin_extreme,
+    "gather": _pin_gathered,
+    "top_k": _pin_top_k,
+}

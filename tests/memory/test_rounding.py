@@ -1,0 +1,104 @@
+"""An array that is computed twice may round twice, and must still agree with what was picked from it."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import logsumexp, softmax
+from jax.sharding import AxisType, NamedSharding
+from memory.tiling_support import assert_agree, assert_tiles, normal, tile_above
+
+import reroll
+from reroll.errors import MemoryLimitError
+from reroll.memory import emit
+
+X, Y = normal(24), normal(24, seed=1)
+HUGE = 2.0**30  # scales exactly, so that the untiled program is not itself at the mercy of XLA
+ROWS, MASK = np.arange(24), np.tri(24, dtype=bool)
+
+
+def scores(x, y):
+    return jnp.sin(x[:, None] * y + x[:, None])
+
+
+@pytest.fixture
+def drift(monkeypatch):
+    """Make `sin` round differently in each loop over tiles, as a matrix product may."""
+    errors = itertools.cycle([0, 3e-7, -3e-7, 6e-7, -6e-7])
+
+    def run_step(step, *args, exact=emit.run_step):
+        tiles = exact(step, *args)
+        return [tiles[0] * (1 + next(errors))] if step.eqn.primitive.name == "sin" else tiles
+
+    monkeypatch.setattr(emit, "run_step", run_step)
+
+
+def among_nearest(s, axis):
+    return s <= -lax.top_k(-s, 3, axis=axis)[0].min(axis, keepdims=True)
+
+
+PROGRAMS = {
+    "masked softmax": lambda s: softmax(softmax(HUGE * s, 0, where=MASK) + HUGE * s, 1).sum(0),
+    "softmax of all": lambda s: jnp.exp((logits := HUGE * s) - logsumexp(logits)).sum(0),
+    "mutual best": lambda s: ((s == s.max(0)) & (s >= s.max(1, keepdims=True))).sum(),
+    "written twice": lambda s: (2 * s == (2 * s).min()).sum(),
+    "neighbours both ways": lambda s: (among_nearest(s, 0) * 2 + among_nearest(s, 1)).sum(0),
+    "picked": lambda s: (s == s[ROWS, ROWS[::-1]][::-1]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_array_agrees_with_its_picked_elements(name, drift):
+    assert_tiles(lambda x, y: PROGRAMS[name](scores(x, y)), X, Y, big=400)
+
+
+@pytest.mark.parametrize("axis", [0, None])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_gradient_of_an_extreme_finds_its_element(axis, kind, drift):
+    gradient = jax.grad(lambda x, y: (s := scores(x, y)).max(axis).sum() * s.min(1).sum())
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
+    with jax.set_mesh(mesh):
+        assert_tiles(gradient, jax.device_put(X, NamedSharding(mesh, jax.P("rows"))), Y, big=200)
+
+
+def test_a_residual_that_is_computed_again_agrees_with_its_saved_maximum(drift):
+    def total(scales, x, y):
+        return lax.scan(lambda c, t: (c + logsumexp(HUGE * scores(t * x, y), 1).sum(), None), 0.0, scales)[0]
+
+    assert_tiles(jax.grad(total), np.float32([1, 2]), X, Y, big=400)
+
+
+def test_a_small_tile_does_not_fuse_a_product_into_the_subtraction():
+    def smooth_maximum(x, y):
+        return logsumexp(1e9 * (scores(x, y) + x[:, None] * y), 1)
+
+    args = normal(301), normal(257)
+    assert_agree(reroll.jit(smooth_maximum, memory_limit=100_000)(*args), jax.jit(smooth_maximum)(*args))
+
+
+def test_an_array_that_cannot_be_pinned_is_not_computed_twice():
+    def above_the_median(x, y):
+        s = scores(x, y)
+        return ((s >= jnp.sort(s, 0)[128]) & (s >= jnp.sort(s)[:, 128:129])).sum()
+
+    with pytest.raises(MemoryLimitError, match=r"float32\[257,257\]"):
+        reroll.jit(above_the_median, memory_limit=100_000)(normal(257), normal(257))
+
+
+def test_a_reduction_keeps_its_axis_whole_rather_than_take_two_passes():
+    def sinkhorn_step(x, y):
+        cost = scores(x, y)
+        return logsumexp(logsumexp(-cost, 1)[:, None] - cost, 0)
+
+    _, _, decisions = tile_above(10_000, sinkhorn_step, normal(257), normal(257))
+    assert [decision.tile.index(257) for decision in decisions] == [1, 0]
+
+
+@pytest.mark.parametrize("special", [1.0, -np.inf, np.inf, np.nan])
+def test_a_logsumexp_over_several_axes_takes_one_pass(special):
+    x = normal(53)
+    x[[0, 17]] = special
+    assert len(assert_tiles(lambda x, y: logsumexp(x[:, None] + jnp.sin(y)), x, normal(47))) == 1
