@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -87,21 +87,15 @@ def describe(fn: Callable[..., Any], arg_names: Sequence[str]) -> core.DebugInfo
 def trace_flat(flat: Callable[..., Any], types: Sequence[Any], name: str | core.DebugInfo) -> ClosedJaxpr:
     """`jax.make_jaxpr` for flat arguments and results, without the half millisecond that it spends on jit."""
     info = core.DebugInfo(name, name, None, None) if isinstance(name, str) else name
-    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
-        linear_util.wrap_init(flat, debug_info=info), types
-    )
+    wrapped = linear_util.wrap_init(flat, debug_info=info)
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, types)
     return ClosedJaxpr(jaxpr, consts)
 
 
 def retrace(flat: Callable[..., Any], like: ClosedJaxpr, *, enclose_constants: bool) -> ClosedJaxpr:
     """Trace a replacement for `like`. `enclose_constants` hides new ones in a call, as nested bodies need."""
-    info = like.jaxpr.debug_info.with_unknown_names()
-    with source_info_util.reset_name_stack():
-        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(
-            linear_util.wrap_init(flat, debug_info=info), like.in_avals
-        )
-    closed = ClosedJaxpr(jaxpr, consts)
-    if consts and enclose_constants:
+    closed = trace_flat(flat, like.in_avals, like.jaxpr.debug_info.with_unknown_names())
+    if closed.consts and enclose_constants:
         return retrace(jit(core.jaxpr_as_fun(closed)), like, enclose_constants=False)
     return closed
 
@@ -134,16 +128,34 @@ def inline(closed: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
     return list(map(tracer, jaxpr.outvars))
 
 
-@contextlib.contextmanager
-def context_of_bodies(eqn: Any) -> Iterator[None]:
+def rewrite_staged(outputs: list[Any], rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]) -> list[Any]:
+    """Replace all that the current trace has staged with its rewrite, and return the new `outputs`."""
+    trace: Any = core.trace_ctx.trace
+    frame, source = trace.frame, source_info_util.current()
+    outputs = [trace.to_jaxpr_tracer(output, source) for output in outputs]
+    info = frame.debug_info._replace(result_paths=None)
+    staged = ClosedJaxpr(*frame.to_jaxpr(trace, outputs, info, source))
+    if (rewritten := rewrite(staged)) is staged:
+        return outputs
+    frame.tracing_eqns.clear()
+    inputs = [partial_eval.DynamicJaxprTracer(trace, var.aval, var, source) for var in frame.invars]
+    return inline(rewritten, inputs)
+
+
+def context_of_bodies(eqn: Any) -> contextlib.AbstractContextManager[None]:
     """The mesh and axis names under which the bodies of `eqn` were traced."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(eqn.ctx.manager)
-        if eqn.primitive.name == "shard_map":
-            mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
-            stack.enter_context(shard_map._extend_axis_env(mesh, axes))
-            stack.enter_context(jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)))
-            stack.enter_context(config._check_vma(eqn.params["check_vma"]))
+    return _inside_shard_map(eqn) if eqn.primitive.name == "shard_map" else eqn.ctx.manager
+
+
+@contextlib.contextmanager
+def _inside_shard_map(eqn: Any) -> Iterator[None]:
+    mesh, axes = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    with (
+        eqn.ctx.manager,
+        shard_map._extend_axis_env(mesh, axes),
+        jax.sharding.use_abstract_mesh(shard_map._as_manual_mesh(mesh, axes)),
+        config._check_vma(eqn.params["check_vma"]),
+    ):
         yield
 
 
@@ -310,9 +322,8 @@ class Compilation:
 
     def is_storable(self) -> bool:
         # Such compiles exchange data between processes or runs, so none of them may be skipped.
-        is_joint = jax.process_count() > 1 and (
-            self.backend.platform != "cpu" or config.share_binary_between_hosts.value
-        )
+        exchanges = self.backend.platform != "cpu" or config.share_binary_between_hosts.value
+        is_joint = exchanges and jax.process_count() > 1
         can_load = not self.callbacks or jax.__version_info__ >= (0, 12, 1)
         return can_load and not is_joint and not config.enable_pgle.value
 
@@ -330,7 +341,12 @@ class Compilation:
         return key is not None and compiler._is_executable_in_cache(self.backend, key)
 
 
-StandIn = tuple[ClosedJaxpr, list[Any]]  # a jaxpr to run in place of another, and its extra leading inputs
+class StandIn(NamedTuple):
+    """A jaxpr to run in place of another."""
+
+    jaxpr: ClosedJaxpr
+    extra: list[Any]  # its leading inputs, which the other lacks
+    is_repeat: bool  # whether the other has been called before, and so is likely to be again
 
 
 @functools.cache
@@ -343,23 +359,22 @@ def intercept(
 
     The first two are asked with the name of the jitted function, and a refusal leaves JAX's way as it is.
     """
-    jax_call, jax_lower, jax_compile = (
-        pjit._pjit_call_impl_python,
-        pxla.lower_sharding_computation,
-        compiler.compile_or_get_cached,
-    )
+    jax_call = pjit._pjit_call_impl_python
+    jax_lower = pxla.lower_sharding_computation
+    jax_compile = compiler.compile_or_get_cached
     wanted_modules: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def call(*args: Any, **params: Any) -> Any:
         if (answer := stand_in(params["name"], params["jaxpr"])) is None:
             return jax_call(*args, **params)
-        params["jaxpr"], extra = answer
-        params = with_leading_inputs("jit", params, len(extra))
+        params = with_leading_inputs("jit", params | {"jaxpr": answer.jaxpr}, len(answer.extra))
         with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_device("allow"):
-            results, compiled, profiler, hidden = jax_call(*extra, *args, **params)
+            if not answer.is_repeat:  # the stand-in's own C++ path is quicker than making one
+                return pjit._pjit_call_impl(*answer.extra, *args, **params), None, None, []
+            results, compiled, profiler, hidden = jax_call(*answer.extra, *args, **params)
             # The C++ path puts `hidden` before the arguments of every later call, so place them just once.
             shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
-            extra = [jax.device_put(x, shardings.get(i)) for i, x in enumerate(extra, len(hidden))]
+            extra = [jax.device_put(x, shardings.get(i)) for i, x in enumerate(answer.extra, len(hidden))]
         buffers, _ = tree_util.dispatch_registry.flatten(extra)  # a PRNG key as its raw data
         return results, compiled, profiler, [*hidden, *buffers]
 

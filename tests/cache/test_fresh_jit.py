@@ -19,13 +19,13 @@ def test_a_lambda_made_anew_reuses_the_executable(array, size, counts):
     def run(s):
         w = array(np.full(size, s, np.float32))
         f = reroll.jit(lambda x: jax.nn.relu(x * w) + s)
-        results = [f(np.full(size, x, np.float32)) for x in (1, 2)]  # the second takes JAX's fast path
+        results = [f(np.full(size, x, np.float32)) for x in (1, 2, 3)]  # the third takes JAX's fast path
         assert not any(result.committed for result in results)
         return [np.asarray(result)[0] for result in results]
 
     run(1.0), run(2.0)
     counts.reset()
-    assert [run(s) for s in (3.0, 4.0)] == [[6, 9], [8, 12]]
+    assert [run(s) for s in (3.0, 4.0)] == [[6, 9, 12], [8, 12, 16]]
     assert counts.requests == 0
 
 
@@ -37,13 +37,13 @@ def test_an_unchanged_lambda_compiles_once(counts):
 
 def test_older_functions_keep_their_values():
     functions = [reroll.jit(lambda x, s=s: x * s) for s in (2.0, 3.0, 4.0)]
-    assert [f(1.0) for f in functions * 2] == [2, 3, 4, 2, 3, 4]
+    assert [f(1.0) for f in functions * 3] == [2, 3, 4] * 3
 
 
 def test_closed_over_keys_are_lifted():
     def draw(jit, key):
         f = jit(lambda x: x + jax.random.normal(key))
-        return f(0.0), f(1.0)
+        return f(0.0), f(1.0), f(2.0)
 
     for key in [jax.random.key(0), jax.random.key(1), jax.device_put(jax.random.key(2), jax.devices()[1])]:
         np.testing.assert_allclose(draw(reroll.jit, key), draw(jax.jit, key), rtol=1e-6)
@@ -64,7 +64,7 @@ def test_donation_and_shardings_hold_after_lifting(counts):
     for s in (1.0, 2.0, 3.0):
         step = reroll.jit(lambda kept, x: kept + x * s, donate_argnums=1, out_shardings=split)  # noqa: B023
         kept = jax.device_put(np.ones(8, np.float32), split)
-        for _ in range(2):
+        for _ in range(3):
             x = jax.device_put(np.ones(8, np.float32), split)
             result = step(kept, x)
             assert (x.is_deleted(), kept.is_deleted(), result.sharding) == (True, False, split)

@@ -81,6 +81,84 @@ def test_a_changed_attribute_is_never_stale(make, change, read):
     assert first != repr(holder.run(read)) == repr(jax.jit(lambda: read(holder))())
 
 
+@pytest.mark.parametrize("cache", [True, "source"])
+@pytest.mark.parametrize("base", [object, eqx.Module])
+def test_a_changed_class_attribute_is_never_stale(base, cache):
+    class Base(base):
+        offsets = [1.0]  # noqa: RUF012
+        table = np.ones(())
+
+    class Part(base):
+        gain = jnp.ones(())
+
+    class Model(Base):
+        part: Part
+
+        def __init__(self):
+            self.part = Part()
+
+        @reroll.jit(cache=cache)
+        def __call__(self):
+            return self.finish(Model.offsets[-1] * self.table * self.part.gain)
+
+        def finish(self, x):
+            return x
+
+    changes = [
+        lambda: Base.offsets.append(2.0),
+        lambda: Base.table.fill(2),
+        lambda: setattr(Part, "gain", jnp.full((), 2.0)),
+        lambda: setattr(Model, "offsets", [4.0]),
+        lambda: setattr(Model, "finish", lambda self, x: 2 * x),
+    ]
+    assert Model()() == 1
+    assert [change() or Model()() for change in changes] == [2, 4, 8, 16, 32]
+
+
+def test_class_attributes_cause_no_needless_trace():
+    class Model:
+        instances, traces, training = 0, 0, True
+
+        def __init__(self):
+            Model.instances += 1
+
+        @reroll.jit
+        def __call__(self):
+            Model.traces += 1
+            return 1 if self.training else 2
+
+    results = []
+    for Model.training in (True, True, False, True, False):
+        results.append(Model()())
+    assert (results, Model.traces) == ([1, 1, 2, 1, 2], 2)
+
+
+def test_a_class_attribute_that_keeps_changing_is_reported():
+    class Model(Holder):
+        read = reroll.jit(lambda self: self.step)
+
+    with pytest.warns(RecompileWarning, match=r"`Model\.step`"):
+        for Model.step in range(6):
+            assert Model().read() == Model.step
+
+
+def test_a_pytrees_static_field_changed_in_place_is_never_stale():
+    class Model(nnx.Module):
+        def __init__(self):
+            self.sizes, self.config = [1], Holder(rate=1)
+
+        @reroll.jit
+        def __call__(self):
+            return len(self.sizes) * self.config.rate
+
+    model = Model()
+    assert model() == 1
+    model.sizes.append(2)
+    assert model() == 2
+    model.config.rate = 3
+    assert model() == 6
+
+
 def test_references_back_to_self_see_its_current_arrays():
     traces = []
 

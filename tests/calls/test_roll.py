@@ -79,6 +79,21 @@ def test_each_call_sees_what_the_function_closes_over():
     assert (first, rolled(jnp.ones(()))) == (1, 2)
 
 
+def test_a_value_stored_outside_is_real_only_if_computed_at_compile_time():
+    stored = []
+
+    def fn(x):
+        stored.append(jnp.ones(()) + 1)
+        with jax.ensure_compile_time_eval():
+            stored.append(jnp.ones(()) + 2)
+        return x
+
+    reroll.grad(fn)(1.0)
+    assert stored[1] + 1 == 4
+    with pytest.raises(jax.errors.UnexpectedTracerError, match=r"test_roll\.py"):
+        stored[0] + 1
+
+
 def test_dicts_keep_their_order():
     layers = {"z": jnp.array(2.0), "a": {"y": jnp.array(3.0), "b": jnp.array(4.0)}}
     result = reroll.roll(lambda layers: {"seen": [*layers, *layers["a"]], "a": -layers["z"]})(layers)

@@ -52,11 +52,15 @@ _answers: weakref.WeakKeyDictionary[Any, _jax.StandIn | None] = weakref.WeakKeyD
 def _stand_in(name: str, jaxpr: ClosedJaxpr) -> _jax.StandIn | None:
     if not isinstance(name, _Mark) or name.origin is None:
         return None
-    if jaxpr not in _answers:
-        shared = share(jaxpr, (name.origin, name.on_disk), owner=name)
-        is_other = shared is not None and shared[0].jaxpr is not jaxpr
-        _answers[jaxpr] = (shared[0].jaxpr, shared[1]) if shared and is_other else None
-    return _answers[jaxpr]
+    if jaxpr in _answers:
+        return _answers[jaxpr]
+    shared = share(jaxpr, (name.origin, name.on_disk), owner=name)
+    if shared is None or shared[0].jaxpr is jaxpr:
+        return _answers.setdefault(jaxpr)
+    program, lifted = shared
+    _answers[jaxpr] = _jax.StandIn(program.jaxpr, lifted, is_repeat=True)
+    _answers[program.jaxpr] = None
+    return _jax.StandIn(program.jaxpr, lifted, is_repeat=False)
 
 
 def _is_kept_on_disk(name: str) -> bool:

@@ -76,10 +76,8 @@ class Digest:
                 label, children = self._parts(value)
                 children = list(children)
             except Exception as error:  # pickling, which is the last resort, may raise anything
-                kind = type(value).__name__
-                raise UnkeyableError(
-                    f"{where} leads to a {kind}, whose state cannot be read ({error})"
-                ) from error
+                reason = f"{where} leads to a {type(value).__name__}, whose state cannot be read ({error})"
+                raise UnkeyableError(reason) from error
             self._hash.update(repr((label, len(children))).encode())
             stack += [(where, child) for child in reversed(children)]
 
@@ -211,8 +209,7 @@ def _state_of(value: Any) -> list[Any]:
     kind = type(value)
     reduce = copyreg.dispatch_table.get(kind)
     recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-    parts = (
-        [recipe] if isinstance(recipe, str) else [list(p) if isinstance(p, Iterator) else p for p in recipe]
-    )
+    recipe = [recipe] if isinstance(recipe, str) else recipe
+    parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
     hidden = None if _installed_name(kind) else object.__getstate__(value)
     return [kind, *parts, hidden]

@@ -78,7 +78,8 @@ def _share(
     jaxpr: ClosedJaxpr, found: Fingerprint, origin: Hashable, owner: object
 ) -> tuple[Program, list[Any]] | None:
     values = list(found.values.values())
-    if not all(getattr(value, "is_fully_addressable", True) for value in values):
+    is_joint = jax.process_count() > 1
+    if is_joint and not all(getattr(value, "is_fully_addressable", True) for value in values):
         return None
     seen = [bits(value) for value in values]
     with _lock:
@@ -91,7 +92,7 @@ def _share(
                 family.programs.setdefault(changed, Program(jaxpr, found))
             return None
         # What is lifted depends on the calls made before, and all processes of a job must agree.
-        if changed and jax.process_count() > 1:
+        if changed and is_joint:
             return None
         lifted = family.widen(changed) if changed else changed
         order = sorted(lifted)

@@ -55,9 +55,8 @@ def recall(
     try:
         with witness.watching():  # a primitive's lowering rule may be the user's code too
             serialized = _export(jaxpr)
-        payload = pickle.dumps(
-            (witness.evidence(known), serialized, weak_types, references.dumps(rest, known.objects))
-        )
+        entry = witness.evidence(known), serialized, weak_types, references.dumps(rest, known.objects)
+        payload = pickle.dumps(entry)
         exported = _jax.load_export(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
         outputs = _call(exported, inputs, weak_types)
@@ -84,22 +83,18 @@ def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
 def _export(jaxpr: ClosedJaxpr) -> bytearray:
     if jaxpr.effects:
         raise UnkeyableError("it prints, runs a callback or writes to a Ref, which cannot be exported")
-    types = [
-        jax.ShapeDtypeStruct(
-            aval.shape,
-            aval.dtype,
-            weak_type=aval.weak_type,
-            sharding=aval.sharding if _is_explicit(aval) else None,
-        )
-        for aval in jaxpr.in_avals
-    ]
-    exported = jax.export.export(_jax.jit(jaxpr_as_fun(jaxpr)))(*types)
+    exported = jax.export.export(_jax.jit(jaxpr_as_fun(jaxpr)))(*map(_as_struct, jaxpr.in_avals))
     # An export for several devices forgets which they were, and pins what XLA would have chosen freely.
     if exported.nr_devices > 1 and not any(map(_is_explicit, jaxpr.in_avals)):
         raise UnkeyableError(
             "it names a mesh, and an export keeps shardings only if all its axes are explicit"
         )
     return exported.serialize()
+
+
+def _as_struct(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = aval.sharding if _is_explicit(aval) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
 def _is_explicit(aval: Any) -> bool:
@@ -109,9 +104,7 @@ def _is_explicit(aval: Any) -> bool:
 def _surroundings() -> str:
     settings = jax.config.values.items()
     relevant = sorted(item for item in settings if not any(word in item[0] for word in _REPORTING))
-    devices = [
-        (device.platform, device.device_kind, device.client.platform_version) for device in jax.devices()
-    ]
+    devices = [(each.platform, each.device_kind, each.client.platform_version) for each in jax.devices()]
     versions = sys.version, np.__version__, jax.__version__, jax.lib.__version__, own_stamp()
     return repr((versions, relevant, _jax.trace_settings(), devices, jax.process_index()))
 

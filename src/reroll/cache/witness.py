@@ -34,11 +34,12 @@ class Evidence:
         def scope(module: str) -> dict[str, Any]:
             return vars(_imported(module))
 
+        def setting(module: str, name: str) -> str:
+            return Digest([scope(module).get(name)]).hex
+
         return (
             all(stamp(scope(module)) == old for module, old in self.stamps.items())
-            and all(
-                Digest([scope(module).get(name)]).hex == old for (module, name), old in self.settings.items()
-            )
+            and all(setting(*place) == old for place, old in self.settings.items())
             and Digest(map(_imported, self.modules), self.names).hex == self.digest
         )
 
@@ -105,9 +106,8 @@ class Witness:
         strangers = {code: scope for code, scope in self.users.items() if code not in known.codes}
         modules, names = set(), set()
         for code, scope in (known.codes | strangers).items():
-            imported = {
-                name for name in _maybe_imported(code, scope) if sys.modules[name] not in known.modules
-            }
+            candidates = _maybe_imported(code, scope)
+            imported = {name for name in candidates if sys.modules[name] not in known.modules}
             if code in strangers:
                 module = scope.get("__name__", "")
                 if vars(sys.modules.get(module, sys)) is not scope:
@@ -158,15 +158,8 @@ def _is_setting(value: Any, depth: int = 3) -> bool:
     """Whether `value` is plain data. A library's other globals are its machinery."""
     if type(value) in (dict, list, tuple):
         items = [*value, *value.values()] if type(value) is dict else value
-        return (
-            depth > 0
-            and len(items) <= _LARGEST_SETTING
-            and all(_is_setting(item, depth - 1) for item in items)
-        )
+        is_small = depth > 0 and len(items) <= _LARGEST_SETTING
+        return is_small and all(_is_setting(item, depth - 1) for item in items)
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
-    return (
-        value is None
-        or type(value) in (bool, int, float, complex, str, bytes)
-        or isinstance(value, np.number)
-    )
+    return type(value) in (type(None), bool, int, float, complex, str, bytes) or isinstance(value, np.number)

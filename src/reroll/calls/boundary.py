@@ -1,5 +1,6 @@
 """The calling conventions that `reroll.jit` adds to those of `jax.jit`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,12 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from reroll.calls.assignment import first_change
+from reroll.calls.history import StaticHistory
 from reroll.calls.pack import is_packed
 from reroll.calls.repack import Repacker
 from reroll.calls.shardings import constrain
-from reroll.calls.skeleton import HOLE, join
-from reroll.calls.split import Split, StaticHistory, first_change, split_rejected, split_self
-from reroll.calls.tracing import Key, argument_name, keyed, positional_names, unkeyed, wraps
+from reroll.calls.signatures import Key, argument_name, keyed, positional_names, stands_for, unkeyed
+from reroll.calls.skeleton import HOLE, join, parts
+from reroll.calls.split import Split, split_rejected, split_self
+from reroll.calls.watch import Watch
 
 _SHARDINGS = ("in_shardings", "out_shardings")
 
@@ -47,6 +51,7 @@ class Boundary:
         self.fn, self.jit_options = fn, jit_options
         self._has_shardings = any(jit_options.get(name) is not None for name in _SHARDINGS)
         self._history = StaticHistory()
+        self._watch = Watch()
 
     @functools.cached_property
     def parameters(self) -> list[str]:
@@ -59,13 +64,8 @@ class Boundary:
 
     @functools.cached_property
     def _static(self) -> set[Key]:
-        numbers, names = (self.jit_options.get(name) for name in ("static_argnums", "static_argnames"))
-        given = [
-            key
-            for keys in (numbers, names)
-            if keys is not None
-            for key in (keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys])
-        ]
+        numbers, names = self.jit_options.get("static_argnums"), self.jit_options.get("static_argnames")
+        given = [*_listed(numbers), *_listed(names)]
         # As in JAX, either option implies the other only when given alone.
         return self._aliases(given) if numbers is None or names is None else set(given)
 
@@ -76,7 +76,7 @@ class Boundary:
     def adapt(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], *, has_self: bool, splits: bool
     ) -> Adapted:
-        values, demoted, changed = keyed(args, kwargs), [], False
+        values, demoted, version = keyed(args, kwargs), [], None
         for key, value in values.items() if splits else ():
             is_self = has_self and key == 0
             if self._static and self.is_static(key, len(args)):
@@ -85,7 +85,9 @@ class Boundary:
                     demoted.append(key)
             else:
                 values[key] = split_self(value) if is_self else split_rejected(value)
-            changed |= values[key] is not value
+            if values[key] is not value:
+                version = values[key].version = self._watch.version() if version is None else version
+        changed = version is not None
         constrained = self._has_shardings and (changed or _holds_packed(values, self._dynamic(values)))
         variant = Variant(tuple(demoted), constrained) if demoted or constrained else PLAIN
         return Adapted(variant, *unkeyed(values), changed)
@@ -96,38 +98,37 @@ class Boundary:
 
     def prepare(self, variant: Variant) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The function and the options that `jax.jit` gets."""
-        jit_options = {
-            name: value
-            for name, value in self.jit_options.items()
-            if not (variant.constrained and name in _SHARDINGS)
-        }
+        dropped = _SHARDINGS if variant.constrained else ()
+        jit_options = {name: value for name, value in self.jit_options.items() if name not in dropped}
         if variant.demoted:
             static = self._static - self._aliases(variant.demoted)
             jit_options["static_argnums"] = sorted(key for key in static if not isinstance(key, str))
             jit_options["static_argnames"] = sorted(key for key in static if isinstance(key, str))
 
-        @wraps(self.fn)
+        @stands_for(self.fn)
         def opened(*args: Any, **kwargs: Any) -> Any:
             return self._call(variant, args, kwargs)
 
         return opened, jit_options
+
+    def watching(self, arguments: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+        """To be entered while JAX makes a program for these adapted arguments, by tracing or otherwise."""
+        splits = [argument for argument in arguments if isinstance(argument, Split)]
+        return self._watch.tracing(self.fn, splits) if splits else contextlib.nullcontext()
 
     def _call(self, variant: Variant, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the user's function on the values that the user passed, and return what `jax.jit` accepts."""
         values = keyed(args, kwargs)
         dynamic = self._dynamic(values)
         if variant.constrained:
-            positions = [key for key in dynamic if isinstance(key, int)]
-            shardings = self.jit_options.get("in_shardings")
-            shardings = tuple(shardings) if isinstance(shardings, list) else shardings
-            values.update(zip(positions, constrain(tuple(values[key] for key in positions), shardings)))
+            values |= self._constrained({key: values[key] for key in dynamic if isinstance(key, int)})
         elif self._has_shardings and _holds_packed(values, dynamic):
             raise NeedsConstraintsError
         repacker = Repacker()
         splits = {key: value for key, value in values.items() if isinstance(value, Split)}
         values |= {key: repacker.unpack(values[key]) for key in dynamic if key not in splits}
         for key, split in splits.items():
-            self._history.record(self._name(key), split, *self._describe())
+            self._history.record(parts(split.skeleton, self._name(key)), *self._describe())
             values[key] = join(split.skeleton, split.arrays, repacker.unpack)
         selves = {key: split_self(values[key]) for key, split in splits.items() if split.is_self}
 
@@ -138,9 +139,15 @@ class Boundary:
             self._refuse_assignment(key, first_change(before, values[key]))
         result = repacker.repack(result)
         if splits:
+            self._history.record(self._watch.parts(), *self._describe())
             kinds = (type(values[key]) for key in selves)
             result = split_rejected(result, tuple(kind for kind in kinds if kind not in (tuple, list, dict)))
         return constrain(result, self.jit_options.get("out_shardings")) if variant.constrained else result
+
+    def _constrained(self, positional: Mapping[Key, Any]) -> dict[Key, Any]:
+        shardings = self.jit_options.get("in_shardings")
+        shardings = tuple(shardings) if isinstance(shardings, list) else shardings
+        return dict(zip(positional, constrain(tuple(positional.values()), shardings)))
 
     def _name(self, key: Key) -> str:
         return argument_name(self.parameters, key)
@@ -159,6 +166,12 @@ class Boundary:
                 f"{file}:{line}: {name} assigns to `{self._name(key)}{path}`, but under reroll.jit it "
                 "works on a copy, and only when traced. Return the new value, and assign it in the caller."
             )
+
+
+def _listed(keys: Key | Iterable[Key] | None) -> Iterable[Any]:
+    if keys is None:
+        return []
+    return keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
 
 
 def _holds_packed(values: Mapping[Key, Any], keys: Sequence[Key]) -> bool:

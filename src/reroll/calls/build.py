@@ -1,7 +1,7 @@
 """The one place where a function and its options become a compiled callable."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
 from reroll.cache.programs import claim, origin_of
+from reroll.calls.boundary import Boundary, Variant
 from reroll.calls.tracing import Holes, is_tracer, take, trace_call
 from reroll.graph.collector import collecting_rarely
 from reroll.options import Options, disabled
@@ -18,17 +19,19 @@ from reroll.pipeline import rewrite
 Cache = bool | Literal["source"]
 
 
-def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, Any], cache: Cache) -> Any:
-    """What `jax.jit(fn, **jit_options)` returns, but compiling the rewritten program, and only once."""
+def build(boundary: Boundary, variant: Variant, options: Options, cache: Cache) -> Any:
+    """What `jax.jit` returns for this variant, but compiling the rewritten program, and only once."""
+    fn, jit_options = boundary.prepare(variant)
 
     def jitted(stage: Callable[..., Any]) -> Any:
         @functools.wraps(fn, updated=())
         def staged(*args: Any, **kwargs: Any) -> Any:
             # JAX calls this with real arrays under `disable_jit`, and to find the source of a NaN.
-            if disabled() or jax.config.jax_disable_jit or not _jax.is_staging():
+            if jax.config.jax_disable_jit or not _jax.is_staging():
                 return fn(*args, **kwargs)
-            with collecting_rarely():  # until the unrolled program has been dropped
-                return stage(fn, options, args, kwargs)
+            # Collections stay rare until the unrolled program has been dropped.
+            with collecting_rarely(), boundary.watching([*args, *kwargs.values()]):
+                return fn(*args, **kwargs) if disabled() else stage(fn, options, args, kwargs)
 
         return _jax.jit(claim(staged, origin_of(fn), on_disk=bool(cache)), **jit_options)
 
@@ -36,8 +39,8 @@ def build(fn: Callable[..., Any], options: Options, jit_options: Mapping[str, An
 
 
 def _traced(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = trace_call(fn, args, kwargs)
-    return call.result.fill(_jax.inline(rewrite(call.jaxpr, options).jaxpr, call.inputs))
+    outputs, result = take(fn(*args, **kwargs), is_tracer)
+    return result.fill(_jax.rewrite_staged(outputs, lambda jaxpr: rewrite(jaxpr, options).jaxpr))
 
 
 def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

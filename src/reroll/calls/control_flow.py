@@ -1,9 +1,6 @@
 """`jax.lax`'s control flow, without a new compile for each new closure."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
-from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +10,7 @@ from jax.extend.core import valid_jaxtype
 from reroll import _jax
 from reroll.cache.eager import run_jaxpr
 from reroll.cache.programs import origin_of
+from reroll.calls.signatures import stands_for
 from reroll.options import disabled
 
 Carry = TypeVar("Carry")
@@ -110,35 +108,16 @@ def _run(name: str, stage: Callable[..., Any], functions: Sequence[Any], *operan
     result_trees = []
 
     def flat(*tracers: Any) -> list[Any]:
-        results, tree = jax.tree.flatten(
-            stage([*map(_anew, functions)], *jax.tree.unflatten(treedef, tracers))
-        )
+        result = stage([*map(_anew, functions)], *jax.tree.unflatten(treedef, tracers))
+        results, tree = jax.tree.flatten(result)
         result_trees.append(tree)
         return results
 
-    results = run_jaxpr(
-        name,
-        _jax.trace_flat(flat, [*map(jax.typeof, leaves)], name),
-        leaves,
-        tuple(map(origin_of, functions)),
-    )
+    jaxpr = _jax.trace_flat(flat, [*map(jax.typeof, leaves)], name)
+    results = run_jaxpr(name, jaxpr, leaves, tuple(map(origin_of, functions)))
     return jax.tree.unflatten(result_trees.pop(), results)
 
 
 def _anew(fn: Callable[..., Any]) -> Callable[..., Any]:
     """JAX remembers the trace of a function that it has seen, even after a global has changed."""
-
-    def unseen(*args: Any) -> Any:
-        return fn(*args)
-
-    vars(unseen)["__wrapped__"], unseen.__name__ = fn, getattr(fn, "__name__", "<unnamed function>")
-    if type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_VARARGS:
-        vars(unseen)["__signature__"] = _signature_of(fn.__code__)
-    return unseen
-
-
-@functools.lru_cache(maxsize=256)
-def _signature_of(code: CodeType) -> inspect.Signature:
-    """JAX reads it for its error messages, and working it out each time is a tenth of a small call."""
-    names = code.co_varnames[: code.co_argcount]
-    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names])
+    return stands_for(fn)(lambda *args: fn(*args))

@@ -11,7 +11,7 @@ from reroll.calls import control_flow
 from reroll.calls.jit import jit_like_jax
 from reroll.calls.pmap import pmap
 from reroll.calls.roll import roll
-from reroll.calls.tracing import wraps
+from reroll.calls.signatures import wraps
 
 _replaced: dict[tuple[Any, str], Any] = {}
 

@@ -1,7 +1,6 @@
 """`reroll.jit`: its options, and the reuse of what one function has already compiled."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
@@ -49,32 +48,25 @@ def jit(
     """
     if cache not in (True, False, "source"):
         raise ValueError(f"cache={cache!r} is not known. Use True, False or 'source'.")
-    options = make_options(optimize, reorder_sums, memory_limit)
-    return make_jit(fun, options, jit_options, cache, splits=True)
+    options = Options(optimize, reorder_sums, None if memory_limit is None else parse_size(memory_limit))
+    return _make_jit(fun, options, jit_options, cache, splits=True)
 
 
 def jit_like_jax(fun: Callable[..., Any] = _NO_FUNCTION, /, **jit_options: Any) -> Any:
     """`reroll.jit` with the calling conventions of `jax.jit`, on which unmodified programs rely."""
-    return make_jit(fun, Options(), jit_options, True, splits=False)
+    return _make_jit(fun, Options(), jit_options, True, splits=False)
 
 
-def make_options(optimize: Optimize, reorder_sums: bool, memory_limit: int | str | None) -> Options:
-    return Options(optimize, reorder_sums, None if memory_limit is None else parse_size(memory_limit))
-
-
-def make_jit(fn: Any, options: Options, jit_options: dict[str, Any], cache: Cache, *, splits: bool) -> Any:
+def _make_jit(fn: Any, options: Options, jit_options: dict[str, Any], cache: Cache, *, splits: bool) -> Any:
     if fn is _NO_FUNCTION:
-        return functools.partial(
-            make_jit, options=options, jit_options=jit_options, cache=cache, splits=splits
-        )
+        return lambda fun: _make_jit(fun, options, jit_options, cache, splits=splits)
     if not callable(fn):
         raise TypeError(f"Expected a callable value, got {fn!r}. Pass jit's options by keyword.")
     # A jaxpr does not show these shardings, and tiling must cut its blocks within each shard.
     shardings = jax.tree.leaves([jit_options.get("in_shardings"), jit_options.get("out_shardings")])
     if shardings:
-        options = dataclasses.replace(
-            options, devices=max(getattr(sharding, "num_devices", 1) for sharding in shardings)
-        )
+        devices = max(getattr(sharding, "num_devices", 1) for sharding in shardings)
+        options = dataclasses.replace(options, devices=devices)
     return Jitted(fn, variants_of(fn, options, jit_options, cache), splits)
 
 

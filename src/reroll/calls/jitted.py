@@ -1,15 +1,17 @@
 """The callable that `reroll.jit` returns."""
 
+import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
 from reroll.calls.boundary import PLAIN, Adapted
+from reroll.calls.signatures import keyed, unkeyed
 from reroll.calls.split import join_result
 from reroll.calls.stages import Stage
-from reroll.calls.tracing import keyed, unkeyed
 from reroll.calls.variants import Variants
 
 
@@ -85,11 +87,9 @@ class Jitted:
         traced = self._variants.get(variant).trace(*adapted_args, **adapted_kwargs)
         if not is_split:
             return traced
-        count = len(args)
-        static = [key for key in keyed(args, kwargs) if self._variants.boundary.is_static(key, count)]
-        fixed = {
-            key: value for key, value in keyed(args, kwargs).items() if key in static or (bound and key == 0)
-        }
+        values = keyed(args, kwargs)
+        static = [key for key in values if self._variants.boundary.is_static(key, len(args))]
+        fixed = {key: value for key, value in values.items() if key in static or (bound and key == 0)}
 
         def adapt(*dynamic: Any, **named: Any) -> tuple[list[Any], dict[str, Any]]:
             """A compiled function is called without its static arguments."""
@@ -129,11 +129,10 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda scope, part: getattr(scope, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
-        if found is self:  # a decorated function, whose name no longer leads to the original
-            return name
+        with contextlib.suppress(AttributeError):
+            # A decorated function's name no longer leads to the original.
+            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
         variants = self._variants
         settings = variants.options, variants.boundary.jit_options, variants.cache
         return _restore, (self.__wrapped__, settings, self._splits)

@@ -42,9 +42,7 @@ class Layout:
 
     def shifted(self, axes: int) -> "Layout":
         """The layout of the same tree with `axes` more axes on each stacked leaf."""
-        groups = [
-            group if group.rank is None else group._replace(rank=group.rank + axes) for group in self.groups
-        ]
+        groups = [Group(rows, None if rank is None else rank + axes) for rows, rank in self.groups]
         return intern_layout(self.treedef, tuple(groups), self.statics)
 
 
@@ -77,23 +75,25 @@ def plan_layout(tree: Any) -> Layout:
     static_scalars = _in_equinox_modules(tree)
     stacked, groups, statics = [], [], []
     for position, (path, value) in enumerate(items):
-        if isinstance(value, jax.Array) or (
-            isinstance(value, np.ndarray) and value.ndim and value.dtype.kind not in "OSU"
-        ):
+        is_traced_scalar = isinstance(value, int | float | complex) and not static_scalars[position]
+        if _is_stackable(value):
             pieces = re.split(r"(\d+)", jax.tree_util.keystr(path))
             stacked.append(_Leaf(position, value, tuple(pieces[::2]), tuple(map(int, pieces[1::2]))))
-        elif isinstance(value, np.ndarray | np.number | np.bool_) or (
-            isinstance(value, int | float | complex) and not static_scalars[position]
-        ):
+        elif is_traced_scalar or isinstance(value, np.ndarray | np.number | np.bool_):
             groups.append(Group((position,), None))
         else:
             statics.append((position, value))
     stacked.sort(key=lambda leaf: (leaf.pattern, leaf.numbers))
     for alike in _group_by(stacked, lambda leaf: _type_of(leaf.value)):
-        groups += [
-            Group(tuple(leaf.position for leaf in rows), rows[0].value.ndim) for rows in _buffers(alike)
-        ]
+        for rows in _buffers(alike):
+            groups.append(Group(tuple(leaf.position for leaf in rows), rows[0].value.ndim))
     return intern_layout(treedef, tuple(sorted(groups)), tuple(statics))
+
+
+def _is_stackable(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind not in "OSU"
+    return isinstance(value, jax.Array)
 
 
 def _buffers(alike: list[_Leaf]) -> list[list[_Leaf]]:

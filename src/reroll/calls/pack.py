@@ -29,9 +29,8 @@ class Packed:
             ends = dict.fromkeys((group.positions[0], group.positions[-1]))
             paths = " to ".join(jax.tree_util.keystr(numbered[position][0]) for position in ends)
             is_array = hasattr(buffer, "shape") and hasattr(buffer, "dtype")
-            lines.append(
-                f"{buffer.dtype}{list(buffer.shape)}: {paths}" if is_array else f"{buffer!r}: {paths}"
-            )
+            held = f"{buffer.dtype}{list(buffer.shape)}" if is_array else repr(buffer)
+            lines.append(f"{held}: {paths}")
         if len(groups) > _BUFFERS_IN_A_REPR:
             lines.append(f"and {len(groups) - _BUFFERS_IN_A_REPR} more")
         return ",\n  ".join(lines) + ")"

@@ -12,7 +12,7 @@ from reroll.calls.layout import Layout
 from reroll.calls.memo import once_per_function
 from reroll.calls.pack import Packed, is_packed, row_axis, unpack
 from reroll.calls.roll import roll
-from reroll.calls.tracing import wraps
+from reroll.calls.signatures import wraps
 
 
 @jax.tree_util.register_static

@@ -11,6 +11,8 @@ from reroll.calls.layout import Group, Layout, intern_layout, static_key
 from reroll.calls.pack import Packed, is_packed, leaves_of, map_packed, row_axis
 from reroll.calls.rows import stack
 
+_Numeric = jax.Array | np.ndarray | np.generic | int | float | complex
+
 
 @dataclass(frozen=True)
 class _Form:
@@ -28,9 +30,7 @@ class _Form:
 
     def _fits_rows(self, group: Group, leaves: Sequence[Any]) -> bool:
         rows = [leaves[position] for position in group.positions]
-        if not all(
-            isinstance(row, jax.Array | np.ndarray | np.generic | int | float | complex) for row in rows
-        ):
+        if not all(isinstance(row, _Numeric) for row in rows):
             return False
         wanted, types = jax.typeof(self.leaves[group.positions[0]]), list(map(jax.typeof, rows))
         common = wanted.shape, wanted.dtype, types[0].sharding
@@ -67,17 +67,15 @@ class Repacker:
     def repack(self, result: Any) -> Any:
         if not self._forms:
             return result
-        kinds = {
-            form.layout.treedef.node_data() and form.layout.treedef.node_data()[0] for form in self._forms
-        }
+        roots = (form.layout.treedef.node_data() for form in self._forms)
+        kinds = {root and root[0] for root in roots}  # None for a packed leaf
 
         def form_of(node: Any) -> _Form | None:
             if type(node) not in kinds and None not in kinds:
                 return None
             leaves, treedef = jax.tree.flatten(node)
-            return next(
-                (form for form in self._forms if form.layout.treedef == treedef and form.fits(leaves)), None
-            )
+            alike = (form for form in self._forms if form.layout.treedef == treedef)
+            return next((form for form in alike if form.fits(leaves)), None)
 
         def close(node: Any) -> Any:
             form = form_of(node)
@@ -93,15 +91,12 @@ def _without_statics(form: _Form) -> _Form:
     leaves, treedef = jax.tree.flatten(form.layout.treedef.unflatten(holed))
     kept = (position for position in range(len(holed)) if position not in statics)
     renumbered = {old: new for new, old in enumerate(kept)}
-    groups = [
-        Group(tuple(map(renumbered.__getitem__, group.positions)), group.rank) for group in form.layout.groups
-    ]
+    groups = [Group(tuple(renumbered[row] for row in rows), rank) for rows, rank in form.layout.groups]
     return _Form(intern_layout(treedef, tuple(groups), ()), leaves, form.buffers)
 
 
 def call_unpacked(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     repacker = Repacker()
-    result = fn(
-        *map(repacker.unpack, args), **{name: repacker.unpack(value) for name, value in kwargs.items()}
-    )
-    return repacker.repack(result)
+    args = [repacker.unpack(value) for value in args]
+    kwargs = {name: repacker.unpack(value) for name, value in kwargs.items()}
+    return repacker.repack(fn(*args, **kwargs))

@@ -9,8 +9,9 @@ from reroll import _jax
 from reroll.cache.eager import run_jaxpr
 from reroll.cache.programs import origin_of
 from reroll.calls.repack import call_unpacked
+from reroll.calls.signatures import stands_for, wraps
 from reroll.calls.split import split_rejected
-from reroll.calls.tracing import TracedCall, is_tracer, trace_call, wraps
+from reroll.calls.tracing import TracedCall, is_tracer, trace_call
 from reroll.options import Optimize, Options, disabled
 from reroll.pipeline import rewrite
 
@@ -31,7 +32,7 @@ def roll(
         raise TypeError(f"Expected a callable value, got {fn!r}. Pass the function itself, not its result.")
     options = Options(optimize, reorder_sums)
 
-    @wraps(fn)
+    @stands_for(fn)
     def opened(*args: Any, **kwargs: Any) -> Any:
         return call_unpacked(fn, args, kwargs)
 

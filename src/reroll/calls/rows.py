@@ -65,6 +65,5 @@ def _write_row(buffer: jax.Array, row: jax.Array, position: int) -> jax.Array:
 
 
 def _read_row(buffer: jax.Array, position: int, axis: int) -> jax.Array:
-    return _jax.as_weak_as(
-        jax.lax.dynamic_index_in_dim(buffer, position, axis, keepdims=False), jax.typeof(buffer)
-    )
+    row = jax.lax.dynamic_index_in_dim(buffer, position, axis, keepdims=False)
+    return _jax.as_weak_as(row, jax.typeof(buffer))

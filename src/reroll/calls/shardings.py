@@ -4,6 +4,8 @@ The user's shardings describe the original trees, so they are applied inside the
 are known.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,12 +26,12 @@ def constrain(tree: Any, shardings: Any) -> Any:
     if jax.tree_util.all_leaves([shardings]):
         if jax.tree_util.all_leaves([tree]):
             return _place(tree, shardings) if isinstance(tree, jax.Array) else tree
-        return jax.tree.map(
-            lambda node: constrain(node, shardings), tree, is_leaf=lambda node: node is not tree
-        )
-    return jax.tree.map(
-        lambda part, node: constrain(node, part), shardings, tree, is_leaf=lambda node: node is not shardings
-    )
+        return _map_children(lambda node: constrain(node, shardings), tree)
+    return _map_children(lambda part, node: constrain(node, part), shardings, tree)
+
+
+def _map_children(change: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    return jax.tree.map(change, tree, *others, is_leaf=lambda node: node is not tree)
 
 
 def _constrain_split(split: Split, shardings: Any) -> Split:
@@ -38,9 +40,8 @@ def _constrain_split(split: Split, shardings: Any) -> Split:
     placed = dict(zip(map(id, leaves), jax.tree.leaves(constrain(original, shardings))))
     # The arrays inside a plain object are not leaves, so only a sharding for the whole reaches them.
     whole = shardings if jax.tree_util.all_leaves([shardings]) else None
-    return jax.tree.map(
-        lambda array: placed[id(array)] if id(array) in placed else constrain(array, whole), split
-    )
+    arrays = [placed[id(array)] if id(array) in placed else constrain(array, whole) for array in split.arrays]
+    return dataclasses.replace(split, arrays=arrays)
 
 
 def _for_buffers(packed: Packed, shardings: Any) -> Packed:

@@ -1,21 +1,16 @@
 """Arguments and results that `jax.jit` would reject, in a form that it accepts."""
 
 import functools
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from reroll.calls.skeleton import HOLE, Hole, Kept, Skeleton, Tree, as_it_was, join, kept_in, parts
+from reroll.calls.skeleton import HOLE, Kept, Skeleton, Tree, as_it_was, join, kept_in, parts
 from reroll.calls.splitter import Splitter
-from reroll.errors import RecompileWarning
-
-# The number of values that one attribute may take before its compiles are reported.
-_COMPILES_BEFORE_WARNING = 5
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +20,7 @@ class Split:
     arrays: Sequence[Any]
     skeleton: Skeleton
     is_self: bool  # whether it is treated as `self` is: scalars static too, and never assigned to
+    version: int = 0  # of what the skeleton does not show, from `Watch`
 
     def join(self) -> Any:
         return join(self.skeleton, self.arrays)
@@ -34,16 +30,17 @@ class _Path(str):
     """A pytree key that prints as it is."""
 
 
+def _flatten(split: Split) -> tuple[Any, Any]:
+    return split.arrays, (split.skeleton, split.is_self, split.version)
+
+
 def _flatten_with_paths(split: Split) -> tuple[Any, Any]:
     paths = [_Path(path) for path, part in parts(split.skeleton) if part is HOLE]
-    return list(zip(paths, split.arrays, strict=True)), (split.skeleton, split.is_self)
+    return list(zip(paths, split.arrays, strict=True)), _flatten(split)[1]
 
 
 jax.tree_util.register_pytree_with_keys(
-    Split,
-    _flatten_with_paths,
-    lambda static, arrays: Split(list(arrays), *static),
-    lambda split: (split.arrays, (split.skeleton, split.is_self)),
+    Split, _flatten_with_paths, lambda static, arrays: Split(list(arrays), *static), _flatten
 )
 
 
@@ -98,53 +95,3 @@ def join_result(result: Any, arguments: Iterable[Any] = ()) -> Any:
         return equals.pop(0) if (equals := given.get(kept)) else as_it_was(kept)
 
     return join(result.skeleton, result.arrays, restore=restore)
-
-
-def first_change(before: Split, value: Any) -> str | None:
-    """The path at which `value` now differs from its earlier split, if it does."""
-    after = split_self(value)
-    if after.skeleton == before.skeleton and list(map(id, after.arrays)) == list(map(id, before.arrays)):
-        return None
-    old, new = _contents(before), _contents(after)
-    changed = [path for path in old | new if path not in old or path not in new or old[path] != new[path]]
-    # A `cached_property` stores its value on the instance, which is no assignment of the user's.
-    cached = [
-        f".{name}"
-        for base in type(value).__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, functools.cached_property)
-    ]
-    return next((path for path in changed if not _is_under(path, cached)), None)
-
-
-def _contents(split: Split) -> dict[str, Any]:
-    arrays = iter(split.arrays)
-    return {
-        path: id(next(arrays)) if isinstance(part, Hole) else part for path, part in parts(split.skeleton)
-    }
-
-
-def _is_under(path: str, roots: Sequence[str]) -> bool:
-    return any(path == root or path.startswith((f"{root}.", f"{root}[")) for root in roots)
-
-
-@dataclass
-class StaticHistory:
-    """The values that each static part has been traced with, so as to report one that keeps changing."""
-
-    values: dict[str, list[Any]] = field(default_factory=dict)
-    warned: bool = False
-
-    def record(self, name: str, split: Split, fn_name: str, place: tuple[str, int]) -> None:
-        for path, part in () if self.warned else parts(split.skeleton, name):
-            seen = self.values.setdefault(path, [])
-            if part not in seen:
-                seen.append(part)
-            if len(seen) == _COMPILES_BEFORE_WARNING:
-                self.warned, self.values = True, {}
-                message = (
-                    f"{fn_name} has been compiled for {len(seen)} values of `{path}`, which is static "
-                    "because it is not an array. If it keeps changing, store it as jnp.asarray(...)."
-                )
-                warnings.warn_explicit(message, RecompileWarning, *place)
-                return

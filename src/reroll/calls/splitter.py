@@ -104,16 +104,18 @@ class Splitter:
             keys, items = range(len(value)), value
         children = self._all((*attributes.values(), *items))
         node = Instance(type(value), number, tuple(attributes), tuple(keys), children)
-        if (
-            not number
-            or isinstance(value, dict | list)
-            or (arrays, references) != (len(self.arrays), self._references)
-        ):
+        leads_elsewhere = (arrays, references) != (len(self.arrays), self._references)
+        if not number or leads_elsewhere or isinstance(value, dict | list):
             return node
         # A copy of a part without arrays would fail `self.mode is TRAINING` for no gain.
         while len(self._seen) > number:
             self._seen.popitem()
         return Kept(node if children or callable(value) else id(value), value)
+
+
+def is_framework(definition: Any) -> bool:
+    """Whether a class or function is part of Python, NumPy, JAX or reroll."""
+    return str(definition.__module__).partition(".")[0] in _FRAMEWORKS
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,12 +132,7 @@ def _rule_for(kind: type) -> Callable[[Splitter, Any], Skeleton]:
         return Splitter._tree
     if issubclass(kind, functools.partial):
         return Splitter._partial
-    if kind.__module__.partition(".")[0] not in _FRAMEWORKS and native_base(kind) in (
-        object,
-        dict,
-        list,
-        SimpleNamespace,
-    ):
+    if not is_framework(kind) and native_base(kind) in (object, dict, list, SimpleNamespace):
         return Splitter._instance
     return Splitter._pickled if kind.__hash__ is None else Splitter._atom
 
@@ -178,6 +175,5 @@ class _Closure:
 
     def __call__(self, *captured: Any) -> FunctionType:
         count = len(self.code.co_freevars)
-        return FunctionType(
-            self.code, self.scope, None, captured[count:], tuple(map(CellType, captured[:count]))
-        )
+        cells, defaults = tuple(map(CellType, captured[:count])), captured[count:]
+        return FunctionType(self.code, self.scope, None, defaults, cells)

@@ -1,7 +1,5 @@
 """From a Python call to a jaxpr, and from the jaxpr's outputs back to the call's result."""
 
-import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,9 +9,8 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
+from reroll.calls.signatures import Key, argument_name, keyed, positional_names, unkeyed
 from reroll.graph.collector import collecting_rarely
-
-Key = int | str  # an argument's position or keyword
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Holes:
         for position, value in zip(self.positions, values, strict=True):
             leaves[position] = value
         tree = self.treedef.unflatten(leaves)
-        for keys, mapping in zip(self.key_orders, _flatten(tree)[2]):
+        for keys, mapping in zip(self.key_orders, _flatten(tree)[2]) if self.key_orders else ():
             mapping.update([(key, mapping.pop(key)) for key in keys])
         return tree
 
@@ -92,10 +89,8 @@ def trace_call(
 
     def flat(*tracers: Any) -> list[Any]:
         supply = iter(tracers)
-        filled = arguments | {
-            name: rest.fill([next(supply) for _ in rest.positions]) for name, rest in holes.items()
-        }
-        positional, named = unkeyed(filled)
+        filled = {name: rest.fill([next(supply) for _ in rest.positions]) for name, rest in holes.items()}
+        positional, named = unkeyed(arguments | filled)
         outputs, rest = take(fn(*positional, **named), is_tracer)
         results.append(rest)
         return outputs
@@ -103,43 +98,3 @@ def trace_call(
     with collecting_rarely():
         jaxpr = _jax.trace_flat(flat, list(map(jax.typeof, inputs)), _jax.describe(fn, input_names))
     return TracedCall(jaxpr, inputs, results.pop())
-
-
-def positional_names(fn: Callable[..., Any]) -> list[str]:
-    """The names of the parameters that `fn` takes by position, as far as Python knows them."""
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except ValueError:  # some built-in functions have no signature
-        return []
-    return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
-
-
-def argument_name(parameters: Sequence[str], key: Key) -> str:
-    """What JAX's errors call the argument at this position or keyword."""
-    if isinstance(key, str):
-        return key
-    return parameters[key] if key < len(parameters) else f"args[{key - len(parameters)}]"
-
-
-def keyed(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
-    values: dict[Any, Any] = dict(enumerate(args))
-    values.update(kwargs)
-    return values
-
-
-def unkeyed(values: Mapping[Key, Any]) -> tuple[list[Any], dict[str, Any]]:
-    args = [value for key, value in values.items() if isinstance(key, int)]
-    return args, {key: value for key, value in values.items() if isinstance(key, str)}
-
-
-def wraps(fn: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
-    """As `functools.wraps`, but naming what has no name as JAX does, and not copying attributes."""
-
-    def decorate(wrapper: Callable[..., Any]) -> Any:
-        named = fn
-        while isinstance(named, functools.partial):
-            named = named.func
-        wrapper.__name__ = wrapper.__qualname__ = getattr(named, "__name__", named.__class__.__name__)
-        return functools.update_wrapper(wrapper, fn, updated=())
-
-    return decorate

@@ -22,8 +22,7 @@ class Variants:
 
     def get(self, variant: Variant) -> Any:
         if variant not in self.built:
-            opened, jit_options = self.boundary.prepare(variant)
-            self.built[variant] = build(opened, self.options, jit_options, self.cache)
+            self.built[variant] = build(self.boundary, variant, self.options, self.cache)
         return self.built[variant]
 
 
