@@ -10,6 +10,7 @@ from rolling import assert_same, normal
 
 import reroll
 from reroll.errors import CheckError, RewriteWarning
+from reroll.graph import failure
 from reroll.loops import roller
 from reroll.loops.check import check_plan
 from reroll.loops.costs import CPU
@@ -137,7 +138,7 @@ def test_a_fault_keeps_the_program_and_warns_once_with_the_line(monkeypatch, fau
             change_feed(steps, Carried, lambda feed: dataclasses.replace(feed, initial=self.graph.inputs[1]))
             return steps
 
-    monkeypatch.setattr(roller, "_WARNED", {})
+    monkeypatch.setattr(failure, "_WARNED", {})
     monkeypatch.setattr(roller, *(("Planner", Faulty) if fault == "plan" else ("Emitter", None)))
     args = normal(40, 3), normal(3)
     with warnings.catch_warnings(record=True) as caught:

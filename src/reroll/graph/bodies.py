@@ -7,6 +7,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from reroll import _jax
 
+JAXPRS = Jaxpr, ClosedJaxpr
 # The parameters whose jaxpr may be swapped for another of the same type. The default is none.
 REWRITABLE: dict[str, tuple[str, ...]] = {
     "jit": ("jaxpr",),
@@ -25,7 +26,7 @@ def bodies_of(eqn: JaxprEqn) -> Iterator[Any]:
     """Every jaxpr among the parameters of `eqn`, closed or not."""
     for value in eqn.params.values():
         for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, Jaxpr | ClosedJaxpr):
+            if isinstance(item, JAXPRS):
                 yield item
 
 

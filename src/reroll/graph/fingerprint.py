@@ -30,6 +30,7 @@ OPEN_BODIES: dict[str, tuple[str, ...]] = {
 # Running one of these is running its body: every other parameter serves differentiation.
 PLAIN_WHEN_RUN = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _CALLBACKS = frozenset({"pure_callback", "io_callback"})
+_EXACTLY_COMPARED = bool, bytes, frozenset, np.dtype, enum.Enum, np.ufunc, jax.sharding.Mesh
 _LARGEST_COMPARED = 1 << 16  # bytes
 
 # Where a value stands: the id of its jaxpr, its equation's index or one of these two, and its position.
@@ -104,7 +105,7 @@ class _Reader:
         for position, atom in enumerate(atoms):
             if isinstance(atom, Literal):
                 self.values[body, index, position] = atom.val
-                self.holds_user_data |= np.ndim(atom.val) > 0
+                self.holds_user_data |= bool(atom.aval.shape)
                 self.tokens.append(atom.aval)
             else:
                 self.tokens.append(numbers[atom])
@@ -133,7 +134,7 @@ def _token(value: Any, called_at_run_time: bool) -> Any:
         return str(value)
     if isinstance(value, tuple | list):
         return kind, *[_token(item, called_at_run_time) for item in value]
-    if isinstance(value, bool | bytes | frozenset | np.dtype | enum.Enum | np.ufunc | jax.sharding.Mesh):
+    if isinstance(value, _EXACTLY_COMPARED):
         return kind, value
     if isinstance(value, float | complex | np.generic):
         return kind, _all_bits(value)

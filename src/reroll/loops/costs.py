@@ -20,6 +20,7 @@ class Costs:
     equation: float  # the least that one takes
     unrolled_equation: float  # what it takes on top, in straight code that runs once and fuses poorly
     kernel: float
+    looped_kernel: float  # one of XLA's own, inside a loop
     work: float  # one addition of one element
     iteration: float
     copied_byte: float
@@ -28,10 +29,13 @@ class Costs:
     row_bytes: int  # from here on, one iteration keeps the device busy and batching gains nothing
     spare_bytes: int  # the most that may be copied only so that a loop can index it
     vector_bytes: int  # from here on, elementwise work gains nothing from more iterations at once
+    cached_bytes: int  # up to here, a carry costs nothing to store and load again
+    expands_products: bool  # whether a tiny matrix product is quicker done elementwise
     longest_unroll: int
 
-    def seconds(self, load: Load) -> float:
-        return load.equations * self.equation + load.kernels * self.kernel + load.work * self.work
+    def seconds(self, load: Load, looped: bool = False) -> float:
+        generated = (load.kernels - load.calls) * (self.looped_kernel if looped else self.kernel)
+        return load.equations * self.equation + generated + load.calls * self.kernel + load.work * self.work
 
     def too_big_to_batch(self, nbytes: int, count: int) -> bool:
         return nbytes * count > (self.block_bytes if nbytes >= self.row_bytes else self.batch_bytes)
@@ -48,6 +52,7 @@ CPU = Costs(
     equation=2e-9,
     unrolled_equation=4e-8,
     kernel=5e-7,
+    looped_kernel=6e-8,
     work=5e-11,
     iteration=4e-9,
     copied_byte=4e-11,
@@ -56,6 +61,8 @@ CPU = Costs(
     row_bytes=1 << 15,
     spare_bytes=16 << 20,
     vector_bytes=64,
+    cached_bytes=32 << 10,
+    expands_products=True,
     longest_unroll=8,
 )
 
@@ -69,6 +76,7 @@ ACCELERATOR = dataclasses.replace(
     equation=2e-7,
     unrolled_equation=0,
     kernel=4e-6,
+    looped_kernel=4e-6,
     work=2e-12,
     iteration=1e-5,
     copied_byte=2e-12,
@@ -77,6 +85,8 @@ ACCELERATOR = dataclasses.replace(
     row_bytes=8 << 20,
     spare_bytes=64 << 20,
     vector_bytes=1 << 20,
+    cached_bytes=0,
+    expands_products=False,
     longest_unroll=32,
 )
 

@@ -1,17 +1,21 @@
 """What one step takes to compile and to run, as traced and rolled."""
 
 import collections
+import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reroll.loops.costs import Costs
 from reroll.loops.dataflow import Graph
-from reroll.loops.ops import Load
+from reroll.loops.ops import Load, Select
 from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, is_join
 from reroll.options import Optimize
 
 CALLS_TO_PAY_FOR = 1000  # a slower loop must save the compile time that this many calls lose
 _LARGEST_FUSION = 6000  # equations
+_EQUATIONS_TO_MOVE = 3  # a value in or out of an iteration
+_CHAIN_SLOWDOWN = 1.5  # fused into one kernel, each step of a recurrence waits for the one before
 
 
 @dataclass(frozen=True)
@@ -29,23 +33,32 @@ class Seconds:
     running: float
 
 
-def as_traced(graph: Graph, step: Rolled, costs: Costs, cold: bool) -> Seconds:
-    counts = collections.Counter(map(graph.ops.__getitem__, step.nodes))
+def as_traced(graph: Graph, step: Rolled, setting: Setting, cold: bool) -> Seconds:
+    costs, counts = setting.costs, collections.Counter(map(graph.ops.__getitem__, step.nodes))
+    load = Load.total([Load.total([op.load], count) for op, count in counts.items()])
     size = sum(op.load.equations * count for op, count in counts.items())
-    running = sum(costs.seconds(op.load) * count for op, count in counts.items())
-    return Seconds(size * costs.compile_equation, running + cold * size * costs.unrolled_equation)
+    running = costs.seconds(dataclasses.replace(load, equations=size), looped=setting.runs > 1)
+    if cold:
+        # A kernel that cannot be fused also cuts the work around it into another.
+        cuts = load.kernels - load.calls if isinstance(step, Loop) else 0
+        running += size * costs.unrolled_equation + cuts * costs.kernel
+    return Seconds(size * costs.compile_equation, running)
 
 
-def as_rolled(graph: Graph, step: Rolled, costs: Costs) -> Seconds:
+def as_rolled(graph: Graph, step: Rolled, setting: Setting) -> Seconds:
+    costs = setting.costs
     if isinstance(step, Loop) and not step.batched:
-        work, overhead = _iteration_seconds(step, costs)
-        running = len(step.members) * (work + overhead / step.unroll)
+        work, traffic = _iteration_seconds(step, costs)
+        if 0 < traffic <= costs.cached_bytes * costs.copied_byte:
+            work, traffic = work / _CHAIN_SLOWDOWN, 0
+        running = len(step.members) * (work + (costs.iteration + traffic) / step.unroll)
     else:
         counts = collections.Counter(map(graph.ops.__getitem__, step.nodes))
         running = sum(
-            costs.seconds(op.load) + (n - 1) * op.load.work * costs.work for op, n in counts.items()
+            costs.seconds(op.load, looped=setting.runs > 1) + (n - 1) * op.load.work * costs.work
+            for op, n in counts.items()
         )
-    return Seconds(_compile_seconds(graph, step, costs), running)
+    return Seconds(compile_seconds(graph, [step], costs), running)
 
 
 def runs_cold(graph: Graph, setting: Setting) -> bool:
@@ -56,24 +69,46 @@ def runs_cold(graph: Graph, setting: Setting) -> bool:
     return setting.runs == 1 and not (fused and len(graph.outputs) <= 2 and size < _LARGEST_FUSION)
 
 
-def _compile_seconds(graph: Graph, step: Step, costs: Costs) -> float:
-    if isinstance(step, int):
-        return graph.ops[step].load.equations * costs.compile_equation
-    if isinstance(step, Loop):
-        moved = len(step.kept) + sum(not isinstance(feed, Invariant) for feed in step.feeds.values())
-        inner = sum(_compile_seconds(step.body, inner, costs) for inner in step.steps)
-        return costs.compile_loop + inner + min(moved * costs.compile_equation, inner)
-    return _compile_seconds(graph, step.nodes[0], costs) + costs.compile_equation
+def compile_seconds(graph: Graph, steps: Sequence[Step], costs: Costs) -> float:
+    seconds = 0.0
+    for step in steps:
+        if isinstance(step, int):
+            seconds += graph.ops[step].load.equations * costs.compile_equation
+        elif isinstance(step, Loop):
+            inner = compile_seconds(step.body, step.steps, costs)
+            seconds += costs.compile_loop + inner + min(_moved(step) * costs.compile_equation, inner)
+        else:
+            seconds += compile_seconds(graph, step.nodes[:1], costs) + costs.compile_equation
+    return seconds
+
+
+def burden(loop: Loop, setting: Setting) -> float:
+    """What the choices and carries of a draft cost, to compile and in the calls that must be paid for."""
+    costs, body = setting.costs, loop.body
+    choices = [body.ops[node].load for node in body.nodes if type(body.ops[node]) is Select]
+    copying = _carried_bytes(loop) * costs.copied_byte + _moved(loop) * costs.equation
+    running = setting.runs * len(loop.members) * (costs.seconds(Load.total(choices)) + copying)
+    size = len(choices) + _EQUATIONS_TO_MOVE * _moved(loop)
+    return size * costs.compile_equation + CALLS_TO_PAY_FOR * running
+
+
+def _moved(loop: Loop) -> int:
+    """How many values enter or leave on each iteration."""
+    return len(loop.kept) + sum(not isinstance(feed, Invariant) for feed in loop.feeds.values())
+
+
+def _carried_bytes(loop: Loop) -> int:
+    return sum(
+        loop.body.types[value].nbytes for value, feed in loop.feeds.items() if isinstance(feed, Carried)
+    )
 
 
 def _iteration_seconds(loop: Loop, costs: Costs) -> tuple[float, float]:
-    """The work of one iteration, and the overhead that partial unrolling would divide."""
+    """The work of one iteration, and the traffic of its carry, which partial unrolling would divide."""
     body = loop.body
     load = Load.total([body.ops[node].load for node in body.nodes])
-    carried = sum(body.types[value].nbytes for value, feed in loop.feeds.items() if isinstance(feed, Carried))
     # Unrolled, a fully fusible body keeps its carry in registers.
-    traffic = 0 if load.kernels else carried * costs.copied_byte
-    return costs.seconds(load), costs.iteration + traffic
+    return costs.seconds(load, looped=True), 0 if load.kernels else _carried_bytes(loop) * costs.copied_byte
 
 
 def unroll_factor(loop: Loop, setting: Setting) -> int:
@@ -81,13 +116,18 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
     if setting.optimize == "compile":
         return 1
     costs, trips = setting.costs, len(loop.members)
-    work, overhead = (trips * setting.runs * seconds for seconds in _iteration_seconds(loop, costs))
+    work, traffic = _iteration_seconds(loop, costs)
+    work, overhead = (trips * setting.runs * seconds for seconds in (work, costs.iteration + traffic))
     size = sum(loop.body.ops[node].load.equations for node in loop.body.nodes)
     tolerated, room = (0.015, 400) if setting.optimize == "run" else (0.2, 100)
     allowed = min(
         tolerated * (work + costs.call), trips * size * costs.compile_equation / (2 * CALLS_TO_PAY_FOR)
     )
     most = max(min(costs.longest_unroll, room // size, trips // 4), 1)
+    if setting.optimize == "balanced":
+        # XLA fuses the whole unrolled body into each of its results, and compiles every one.
+        dearness = size * max(len(loop.body.outputs), 1) * costs.compile_equation
+        most = min(most, math.ceil(math.sqrt(CALLS_TO_PAY_FOR * overhead / dearness)))
     least = min(math.ceil(overhead / allowed), most)
     # A remainder would be compiled apart.
     return next((factor for factor in range(least, min(2 * least, most + 1)) if trips % factor == 0), least)

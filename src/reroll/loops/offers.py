@@ -48,7 +48,7 @@ class Balance:
 def make_offers(graph: Graph, steps: list[Rolled], singles: list[int], setting: Setting) -> list[Offer]:
     offers, cold = [], runs_cold(graph, setting)
     for step in steps:
-        before, after = as_traced(graph, step, setting.costs, cold), as_rolled(graph, step, setting.costs)
+        before, after = as_traced(graph, step, setting, cold), as_rolled(graph, step, setting)
         saved, extra = before.compiling - after.compiling, after.running - before.running
         offers.append(Offer(step, before.compiling, saved, before.running, extra))
     _connect(graph, offers, singles, setting)

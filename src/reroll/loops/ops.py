@@ -38,6 +38,7 @@ class Load:
     largest: int = 0  # bytes of its biggest result or intermediate
     products: bool = False  # whether it has a matrix product
     singular: bool = False  # whether its slope can be infinite
+    calls: float = 0  # those of the launches that go to a library
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -48,6 +49,7 @@ class Load:
             max((load.largest for load in loads), default=0),
             any(load.products for load in loads),
             any(load.singular for load in loads),
+            times * sum(load.calls for load in loads),
         )
 
 

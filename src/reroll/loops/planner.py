@@ -9,7 +9,7 @@ import numpy as np
 
 from reroll.loops.choose import TOO_SHORT, choose
 from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph, Site
-from reroll.loops.estimate import Setting, unroll_factor
+from reroll.loops.estimate import Setting, burden, compile_seconds, unroll_factor
 from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
 from reroll.loops.find.chains import as_chain
@@ -142,12 +142,25 @@ class Planner:
 
     def _around(self, group: Group, drafts: list[Draft], depth: int) -> list[Step]:
         """The loops, and plans for what lies before, between and after them."""
-        steps: list[Step] = [self._finish(group, draft.loop) for draft in drafts]
-        inside = set(itertools.chain.from_iterable(draft.loop.nodes for draft in drafts))
+        loops = [self._finish(group, self._peeled(draft)) for draft in drafts]
+        steps: list[Step] = [*loops]
+        inside = set(itertools.chain.from_iterable(loop.nodes for loop in loops))
         if len(inside) < len(group.nodes):
             for looped, piece in itertools.groupby(group.nodes, inside.__contains__):
                 steps += () if looped else self._propose(list(piece), depth + 1)
         return steps
+
+    def _peeled(self, draft: Draft) -> Loop:
+        """The loop without its odd first and last iterations, if the simpler body is worth their code."""
+        table, odd = draft.loop.members, draft.odd_rows
+        early = 2 * odd < len(table)
+        rows = table[odd[early].max(initial=-1) + 1 : odd[~early].min(initial=len(table))]
+        if not odd.size or 4 * len(rows) < 3 * len(table) or self.setting.optimize == "compile":
+            return draft.loop
+        peeled = np.setdiff1d(table, [NOBODY, *rows.ravel()]).tolist()
+        spare = burden(draft.loop, self.setting) - compile_seconds(self.graph, peeled, self.setting.costs)
+        simpler = self._draft(rows[:, (rows != NOBODY).any(axis=0)]) if spare > 0 else None
+        return simpler.loop if simpler and burden(simpler.loop, self.setting) < spare else draft.loop
 
     def _finish(self, group: Group, loop: Loop) -> Loop:
         body, trips, costs = loop.body, len(loop.members), self.setting.costs

@@ -52,7 +52,7 @@ def decisions(graph: Graph, steps: Sequence[Step], notes: dict[Site, str]) -> li
     places = {site: loop_of(site) for site in repeated}
     tallies: dict[LoopPlace, _Tally] = defaultdict(_Tally)
     for family, node in examples.items():
-        if family.site in places and graph.eqns[node].primitive.name != "unstack":
+        if family.site in places and graph.eqns[node].primitive.name not in ("unstack", "split"):
             place, direct = places[family.site]
             tally, op = tallies[place], graph.ops[node]
             tally.variants[family.site, op.name].append(op)

@@ -9,13 +9,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
-from reroll.graph.bodies import REWRITABLE, map_bodies
+from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies
 from reroll.graph.collector import collecting_rarely
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
 from reroll.loops.check import check_plan
 from reroll.loops.costs import current_costs
-from reroll.loops.dataflow import Graph, Site
+from reroll.loops.dataflow import FEWEST_REPEATS, Graph, Site
 from reroll.loops.decision import LoopDecision
 from reroll.loops.emit.steps import Emitter
 from reroll.loops.emit.store import Store
@@ -94,6 +94,8 @@ class _Roller:
         runs *= max(eqn.params["length"], 1) if name == "scan" else _WHILE_TRIPS if name == "while" else 1
 
         def roll(body: ClosedJaxpr) -> ClosedJaxpr:
+            if len(body.eqns) < FEWEST_REPEATS and count_equations(body) < FEWEST_REPEATS:
+                return body
             if id(body.eqns) not in self.done:
                 with _jax.context_of_bodies(eqn):
                     rolled = self._guarded(body, runs, nested=True)
@@ -114,7 +116,7 @@ class _Roller:
         runs: int,
         nested: bool,
     ) -> ClosedJaxpr:
-        emitter = Emitter(self.catalogue, lambda eqn: self._inside(eqn, runs))
+        emitter = Emitter(self.catalogue, current_costs(), lambda eqn: self._inside(eqn, runs))
 
         def rolled(*args: Any) -> list[Any]:
             store = Store(graph, steps)

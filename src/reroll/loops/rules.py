@@ -1,6 +1,9 @@
 """What the loop pass knows about each primitive. One that is not listed is opaque."""
 
+import math
 from dataclasses import dataclass
+
+from jax.extend.core import JaxprEqn
 
 
 @dataclass(frozen=True)
@@ -10,9 +13,11 @@ class Rule:
     pure: bool = False
     fusible: bool = False  # XLA computes it inside its consumer's kernel
     work: float = 1.0  # per element, in units of one addition
+    library: bool = False  # XLA calls a routine for it, and generates no code
 
 
-OPAQUE = Rule()
+OPAQUE = Rule(library=True)
+TINY_PRODUCT = 1024  # multiplications, up to which a matrix product is not worth a call to a library
 
 _MOVES = """broadcast_in_dim reshape squeeze transpose rev copy stop_gradient name slice dynamic_slice
     concatenate stack split unstack pad iota tile real imag complex conj bitcast_convert_type pvary"""
@@ -21,7 +26,7 @@ _ARITHMETIC = """add add_any sub mul neg abs sign max min clamp select_n square 
     gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square"""
 _FUNCTIONS = """div rem sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan
     atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e gather"""
-_KERNELS = """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin
+_KERNELS = """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor
     cumsum cumprod cummax cummin cumlogsumexp reduce_window_sum reduce_window_max reduce_window_min
     dot_general dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"""
 _ALGORITHMS = """fft sort top_k cholesky triangular_solve lu lu_pivots_to_permutation igamma igammac
@@ -35,7 +40,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_ARITHMETIC.split(), Rule(pure=True, fusible=True)),
     **dict.fromkeys(_FUNCTIONS.split(), Rule(pure=True, fusible=True, work=30)),
     **dict.fromkeys(_KERNELS.split(), Rule(pure=True, work=2)),
-    **dict.fromkeys(_ALGORITHMS.split(), Rule(pure=True, work=40)),
+    **dict.fromkeys(("argmax", "argmin"), Rule(pure=True, work=30)),  # XLA does not vectorise these
+    **dict.fromkeys(_ALGORITHMS.split(), Rule(pure=True, work=40, library=True)),
     **dict.fromkeys(_RANDOM.split(), Rule(pure=True, work=60)),
 }
 
@@ -53,3 +59,11 @@ SINGULAR = frozenset(_SINGULAR.split())
 REDUCIBLE = frozenset({"add", "add_any", "sub", "mul", "max", "min", "and", "or", "xor"})
 EXACT_FOR_FLOATS = frozenset({"max", "min"})
 SUMS = frozenset({"add", "add_any", "sub"})
+
+
+def multiplications(product: JaxprEqn) -> int:
+    """How many a `dot_general` makes, or 0 if its shapes are symbolic."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    left, result = (atom.aval for atom in (product.invars[0], product.outvars[0]))
+    count = math.prod(result.shape) * math.prod(left.shape[axis] for axis in summed)
+    return count if isinstance(count, int) else 0

@@ -1,5 +1,6 @@
 """A `Loop` as one `lax.scan`, or one `vmap` if its iterations are independent."""
 
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,10 @@ from reroll.loops.dataflow import NOBODY
 from reroll.loops.emit.bundles import Bundle, Bundler
 from reroll.loops.emit.store import Rows, Store, over_rows, row_at, zeros
 from reroll.loops.emit.streams import Stream, Streams
-from reroll.loops.plan import Carried, Invariant, Loop, PerIteration, Recalled, Step
+from reroll.loops.plan import Carried, Invariant, Kept, Loop, PerIteration, Recalled, Step
 
 RunSteps = Callable[[Sequence[Step], Store], None]
+_MOST_COLLECTED_IN_VAIN = 1 << 16  # bytes
 
 
 @dataclass
@@ -25,6 +27,7 @@ class _Carry:
     inputs: Bundle  # empty if only its final value is wanted
     sources: Bundle
     initial: Any
+    iteration: int  # the one whose value it ends with
 
 
 @dataclass
@@ -89,7 +92,7 @@ class _LoopEmitter:
                 initial = self._zeros(bundle)
             else:
                 initial = _pack(self.store, [given if start == NOBODY else start for start in starts])
-            carries.append(_Carry(bundle, [feeds[value].source for value in bundle], initial))
+            carries.append(_Carry(bundle, [feeds[value].source for value in bundle], initial, self.trips - 1))
         return carries
 
     def _zeros(self, bundle: Bundle) -> Any:
@@ -99,13 +102,9 @@ class _LoopEmitter:
     def _buffers(self) -> list[_Buffer]:
         recalls, everywhere = self._fed_by(Recalled), np.ones(self.trips, bool)
         sources = dict.fromkeys(feed.source for feed in recalls.values())
-        for source, kept in self.loop.kept.items():
-            sparse = 2 * len(kept.values) <= self.trips and kept.iterations[0] < self.trips - 1
-            if (
-                sparse
-                and not self.loop.batched
-                and self.trips * self.loop.body.types[source].nbytes > 1 << 16
-            ):
+        for source, kept in self._unfinished().items():
+            sparse = 1 < len(kept.values) <= self.trips // 2 and not self.loop.batched
+            if sparse and self.trips * self.loop.body.types[source].nbytes > _MOST_COLLECTED_IN_VAIN:
                 sources[source] = None
         buffers = []
         for source in sources:
@@ -122,27 +121,34 @@ class _LoopEmitter:
         return buffers
 
     def _results(self) -> list[Bundle]:
-        """Add carries for the values that escape only at the end, and return those that are collected."""
-        self.final = self._final_values()
+        """Add carries for the values that escape only once, and return those that are collected."""
         buffered = {buffer.source for buffer in self.buffers}
-        last, collected = list[int](), list[int]()
-        for source, kept in self.loop.kept.items():
-            rows = kept.iterations.tolist()
-            if source not in buffered and not (
-                len(rows) <= 8 and all((source, row) in self.final for row in rows)
-            ):
-                (last if rows == [self.trips - 1] and not self.loop.batched else collected).append(source)
-        for bundle in self.bundler.bundle(last, self.bundler.by_maker):
-            self.carries.append(_Carry([], bundle, self._zeros(bundle)))
-        self.final = self._final_values()
+        once: dict[int, list[int]] = collections.defaultdict(list)
+        collected = list[int]()
+        for source, kept in self._unfinished().items():
+            if source not in buffered:
+                is_single = len(kept.values) == 1 and not self.loop.batched
+                (once[int(kept.iterations[0])] if is_single else collected).append(source)
+        for iteration, sources in once.items():
+            for bundle in self.bundler.bundle(sources, self.bundler.by_maker):
+                self.carries.append(_Carry([], bundle, self._zeros(bundle), iteration))
         return self.bundler.bundle(collected, self.bundler.by_maker)
+
+    def _unfinished(self) -> dict[int, Kept]:
+        """What escapes, less what the carries end up holding anyway."""
+        final = self._final_values()
+        return {
+            source: kept
+            for source, kept in self.loop.kept.items()
+            if not all((source, row) in final for row in kept.iterations.tolist())
+        }
 
     def _final_values(self) -> dict[tuple[int, int], tuple[int, int]]:
         """For each (source, iteration) that the carries end up holding: which carry, and where in it."""
         feeds, final = self._fed_by(Carried), {}
         for number, carry in enumerate(self.carries):
             for position, source in enumerate(carry.sources):
-                iteration = self.trips - 1
+                iteration = carry.iteration
                 while source in feeds and iteration > 0:
                     source, iteration = feeds[source].source, iteration - 1
                 final[source, iteration] = number, position
@@ -169,7 +175,12 @@ class _LoopEmitter:
             )
             for buffer, array in zip(self.buffers, buffers)
         ]
-        carried = [_pack(inner, carry.sources) for carry in self.carries]
+        carried = [
+            _pack(inner, carry.sources)
+            if carry.iteration == self.trips - 1
+            else lax.select_n(lax.eq(count, np.int32(carry.iteration)), before, _pack(inner, carry.sources))
+            for carry, before in zip(self.carries, carried)
+        ]
         return carried, buffers, [_pack(inner, bundle) for bundle in self.collected]
 
     def emit(self) -> None:
@@ -203,9 +214,10 @@ class _LoopEmitter:
             flat = lax.collapse(array, 0, 2) if bundle[1:] else array
             store.put_rows(np.concatenate([kept.values for kept in every]), flat, np.concatenate(index))
         held: dict[int, dict[int, int]] = {}
+        final = self._final_values()
         for source, kept in remaining.items():
             for iteration, value in zip(kept.iterations.tolist(), kept.values.tolist()):
-                number, position = self.final[source, iteration]
+                number, position = final[source, iteration]
                 held.setdefault(number, {})[value] = position
         for number, positions in held.items():
             if self.carries[number].sources[1:]:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from reroll import _jax
 from reroll.graph.bind import bind, in_place_of
 from reroll.graph.bodies import bodies_of
 from reroll.graph.lift import lift
-from reroll.loops.emit import arithmetic, windows
+from reroll.loops.costs import Costs
+from reroll.loops.emit import arithmetic, products, windows
 from reroll.loops.emit.loop import emit_loop
 from reroll.loops.emit.store import Store, over_rows
 from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Select, Windowed, Write
@@ -25,7 +26,9 @@ from reroll.loops.read.catalogue import Catalogue
 @dataclass
 class Emitter:
     catalogue: Catalogue
+    costs: Costs
     roll_inside: Callable[[JaxprEqn], JaxprEqn]
+    repeats: bool = False  # whether what it emits stands for many traced equations
 
     def run(self, steps: Sequence[Step], store: Store) -> None:
         graph = store.graph
@@ -33,12 +36,13 @@ class Emitter:
         updated = {
             graph.args[n][0] for n in moving if not all(a in graph.constants for a in graph.args[n][2:])
         }
+        repeated = replace(self, repeats=True)
         for step in steps:
             match step:
                 case Loop():
-                    emit_loop(step, store, self.run)
+                    emit_loop(step, store, repeated.run)
                 case Batch():
-                    self._batch(step.nodes, store)
+                    repeated._batch(step.nodes, store)
                 case Reduce(nodes=nodes):
                     with in_place_of(graph.eqns[nodes[0]]):
                         operands = store.get(step.initial), store.stacked(step.terms)
@@ -67,6 +71,7 @@ class Emitter:
     def _batch(self, nodes: list[int], store: Store) -> None:
         graph = store.graph
         op, eqn = graph.ops[nodes[len(nodes) // 2]], graph.eqns[nodes[len(nodes) // 2]]
+        nodes = _in_stored_order(nodes, store)
         args = [graph.args[node] for node in nodes]
         if type(op) is Read:
             with in_place_of(eqn):
@@ -98,6 +103,9 @@ class Emitter:
 
     def _apply(self, op: Op, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if isinstance(op, Primitive):
+            if self.repeats and self.costs.expands_products and products.is_tiny_product(eqn):
+                with in_place_of(eqn):
+                    return [products.multiply_and_sum(eqn, *operands)]
             if op.lifted:
                 eqn, operands = self._with_inner_values(op, eqn, operands)
             return bind(self.roll_inside(eqn), operands)
@@ -134,6 +142,14 @@ class Emitter:
         given: dict[Any, Any] = dict(zip(lifted.invars, [*passed.values(), *own]))
         (wider,) = lifted.eqns
         return wider, [given[var] for var in wider.invars]
+
+
+def _in_stored_order(nodes: list[int], store: Store) -> list[int]:
+    """A gradient runs backwards, but reversing its largest residuals to match would copy them."""
+    graph = store.graph
+    ends = [pair for pair in zip(graph.args[nodes[0]], graph.args[nodes[-1]]) if pair[0] != pair[1]]
+    largest = max(ends, key=lambda pair: graph.types[pair[0]].nbytes, default=None)
+    return nodes[::-1] if largest and store.is_after(*largest) else nodes
 
 
 def select(choice: Any, *options: Any) -> Any:

@@ -103,6 +103,10 @@ class Store:
     def is_row(self, value: int) -> bool:
         return value not in self.apart and self._array_of[value] != NOBODY
 
+    def is_after(self, one: int, other: int) -> bool:
+        """Whether `one` is a later row of the array that holds `other`."""
+        return bool(self._array_of[one] == self._array_of[other] and self._row_of[one] > self._row_of[other])
+
     def get(self, value: int) -> Any:
         if value not in self.apart:
             if value in self.graph.negative_zeros:

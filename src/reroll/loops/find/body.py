@@ -1,6 +1,7 @@
 """From a table of nodes to a loop: where each operand comes from, and which results escape."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -24,11 +25,12 @@ class Draft:
     loop: Loop
     restarts: int  # the most rows on which one carried operand comes from outside instead
     shortest_lag: int  # 0 if nothing is carried
+    odd_rows: np.ndarray  # those that have an idle slot, or take an operand from an unusual place
 
 
 def draft_loop(graph: Graph, members: np.ndarray) -> Draft:
     builder = _Builder(graph, members)
-    return Draft(builder.build(), builder.restarts, min(builder.lags, default=0))
+    return Draft(builder.build(), builder.restarts, min(builder.lags, default=0), np.flatnonzero(builder.odd))
 
 
 class _Builder:
@@ -38,6 +40,7 @@ class _Builder:
         self.graph, self.members, self.active = graph, members, members != NOBODY
         self.body, self.feeds = Graph(), dict[int, Feed]()
         self.restarts, self.lags = 0, set[int]()
+        self.odd = ~self.active.all(axis=1)
         self.inputs: dict[object, int] = {}
         self.histories: dict[int, list[list[int]]] = {}  # source -> chains of carries, by lag
         self.holds: list[tuple[int, int]] = []  # carries that keep their value while a slot is idle
@@ -137,8 +140,9 @@ class _Builder:
     def _helper(self, cls: type[Select | Guard], kind: Type, args: list[int], family: Family) -> int:
         key = cls.__name__, kind, len(args)
         if key not in self.made:
-            elements = 0 if cls is Guard else np.prod(kind.shape) * len(args)
-            self.made[key] = cls(cls.__name__.lower(), (kind,), Load(1, 0, float(elements), kind.nbytes))
+            # XLA drops a guard, and a choice is the same for every element.
+            work = 0 if cls is Guard else math.prod(kind.shape) * (len(args) - 2) / 2
+            self.made[key] = cls(cls.__name__.lower(), (kind,), Load(1, 0, work, kind.nbytes))
         return self.body.add_node(
             self.made[key], tuple(args), self.graph.eqns[self.node], family.relative(key)
         )
@@ -196,6 +200,7 @@ class _Builder:
             offer(self._outer(np.where(outside, values, NOBODY), kind), outside)
         if len(options) == 1:
             return options[0]
+        self.odd |= choice != np.bincount(choice).argmax()
         return self._helper(Select, kind, [self._numbers(choice), *options], family)
 
     def _complete_sum(

@@ -18,6 +18,7 @@ from reroll.loops.ops import Read, Write
 
 _MOST_IN_CHAIN = 4  # families
 _BUSY = 0.5  # kernel launches
+_PASSES = 3  # over an array that holds a value of each iteration: to clear, to write and to read it
 _NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear
 
 
@@ -41,6 +42,7 @@ class _Unit:
     heavy: bool = False  # must be computed inside one
     busy: bool = False  # has enough work on each iteration that batching would save no overhead
     wide: bool = False  # fills the vector lanes and fuses, so it costs no more inside a loop
+    bulky: bool = False  # storing its results for all iterations costs more than batching saves
     is_chain: bool = False  # only accumulates, or fills an array: better outside the loop that feeds it
     needs_loop: bool = False
     track: "_Track | None" = None
@@ -84,6 +86,7 @@ def find_groups(
             unit.is_chain = all(type(graph.ops[node]) is Write for node in chain) or is_chain(chain)
     _assign_tracks(repeated)
     _absorb_enclosed(units)
+    _absorb_feeders(units)
     _assign_levels(units)
     merged: dict[object, list[_Unit]] = collections.defaultdict(list)
     for unit in units:
@@ -129,7 +132,7 @@ def _units(graph: Graph, nodes: Sequence[int]) -> list[_Unit]:
 
 
 def _weigh(unit: _Unit, graph: Graph, nodes: Sequence[int], costs: Costs, resident: int) -> None:
-    for family in unit.families:
+    for family in reversed(unit.families):
         first, last = nodes[family[0]], nodes[family[-1]]
         op = graph.ops[first]
         made = graph.types[first].nbytes if type(op) is Write and not unit.recurrent else op.load.largest
@@ -142,12 +145,17 @@ def _weigh(unit: _Unit, graph: Graph, nodes: Sequence[int], costs: Costs, reside
             unit.heavy |= len(family) * max(made, read) > resident or (
                 op.load.kernels > 0 and costs.too_big_to_batch(made, len(family))
             )
-    ops = [graph.ops[nodes[family[0]]] for family in unit.families]
-    load = ops[0].load
-    unit.needs_loop = unit.recurrent or unit.heavy or not ops[0].pure
-    # Products are the exception: one big one is far faster than many small ones.
-    unit.busy = load.work * costs.work > _BUSY * costs.kernel and not load.products and load.kernels > 0
-    unit.wide = not load.kernels and load.largest >= costs.vector_bytes
+    load = op.load
+    unit.needs_loop = unit.recurrent or unit.heavy or not op.pure
+    launch = _BUSY * costs.kernel if load.calls else costs.looped_kernel
+    if load.products:
+        # One big product is far faster than many small ones, unless it is mostly a matter of storing them.
+        stored = _PASSES * made * costs.copied_byte
+        unit.bulky = made > _PASSES * read and stored > launch
+    else:
+        unit.busy = load.kernels > 0 and load.work * costs.work > launch
+        unit.wide = not load.kernels and load.largest >= costs.vector_bytes
+        unit.bulky = unit.wide and made * unit.count > _PASSES * costs.cached_bytes
 
 
 def _assign_tracks(repeated: list[_Unit]) -> None:
@@ -203,6 +211,15 @@ def _absorb_enclosed(units: list[_Unit]) -> None:
     )
     for unit, tracks in upstream.items():
         unit.track = min(tracks & downstream[unit], key=lambda track: track.first.start, default=None)
+
+
+def _absorb_feeders(units: list[_Unit]) -> None:
+    """Batching wide work that only one loop uses would send its results through memory for nothing."""
+    for unit in reversed(units):
+        if unit.track is None and unit.bulky and len(takers := {other.track for other in unit.after}) == 1:
+            (track,) = takers
+            if track and track.keeps_step_with(unit) and not track.first.is_chain:
+                unit.track = track
 
 
 def _assign_levels(units: list[_Unit]) -> None:

@@ -16,7 +16,7 @@ from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import INDEX
 from reroll.loops.ops import Load, Primitive, Type
 from reroll.loops.read.identity import Identities
-from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR
+from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR, TINY_PRODUCT, multiplications
 
 # Their parameters hold no floats or closures, so `==` compares them exactly.
 _PLAIN_PARAMS = frozenset({*RULES, "jit"}) - {"gather"}
@@ -114,7 +114,9 @@ class Catalogue:
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:
             work = rule.work * _elements(eqn, (*results, *operands), operands)
-            load = Load(1, 0 if rule.fusible else 1, work, largest, name == "dot_general", name in SINGULAR)
+            is_product = name == "dot_general"
+            library = rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT)
+            load = Load(1, not rule.fusible, work, largest, is_product, name in SINGULAR, library)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
         return Primitive(name, results, load, pure, bool(eqn.effects))
@@ -191,8 +193,7 @@ def _elements(eqn: JaxprEqn, kinds: Sequence[Type], operands: Sequence[Type]) ->
         return 10 * math.prod(operands[2].shape)
     touched = max((math.prod(kind.shape) for kind in kinds), default=0)
     if name == "dot_general":
-        contracted = math.prod(operands[0].shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-        return touched + math.prod(kinds[0].shape) * contracted / 8
+        return touched + multiplications(eqn) / 8
     if name == "conv_general_dilated":
         features = operands[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]] if operands[1].shape else 1
         return touched + math.prod(kinds[0].shape) * math.prod(operands[1].shape) / max(features, 1) / 4

@@ -14,11 +14,13 @@ _WIDE = 32  # operands and results
 
 
 def may_repeat(jaxpr: ClosedJaxpr) -> bool:
+    if any(map(is_wide_call, jaxpr.eqns)):
+        return True
+    if len(jaxpr.eqns) < FEWEST_REPEATS:
+        return False
     runs = _runs(jaxpr)
     visits = collections.Counter(traceback for traceback, _ in runs)
     if max([0, *visits.values(), *[length for _, length in runs]]) >= FEWEST_REPEATS:
-        return True
-    if any(map(is_wide_call, jaxpr.eqns)):
         return True
     # The levels of a recursion all differ in their call stacks, but the deepest repeats a frame.
     stacks = (traceback.raw_frames() for traceback in visits if traceback)

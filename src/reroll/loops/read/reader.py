@@ -150,17 +150,22 @@ def _convert(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None
 def _fold_index(
     compute: Callable[..., Any], reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]
 ) -> int | None:
-    """Work out the small constant index vectors that `.at[i, j]` assembles."""
+    """Work out the constant indices that indexing wraps around, and that `.at[i, j]` assembles."""
     graph = reader.graph
-    if args[0] not in graph.constants or graph.constants[args[0]].dtype.kind != "i":
+    if args[-1] not in graph.constants or graph.constants[args[-1]].dtype.kind != "i":
         return None
     kind = reader.catalogue.type_of(eqn.outvars[0].aval)
-    if not kind.stackable or kind.aval.dtype.kind != "i" or len(kind.shape) > 1 or math.prod(kind.shape) > 8:
+    if (
+        not kind.stackable
+        or kind.aval.dtype.kind not in "ib"
+        or len(kind.shape) > 1
+        or math.prod(kind.shape) > 8
+    ):
         return None
     if not all(arg in graph.constants for arg in args) or not kind.aval.sharding.mesh.empty:
         return None
     array = compute(eqn, *[graph.constants[arg] for arg in args])
-    return reader.absorb(graph.constant(kind, array.astype(kind.aval.dtype)))
+    return reader.absorb(graph.constant(kind, np.asarray(array).astype(kind.aval.dtype)))
 
 
 def _concatenate(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
@@ -200,6 +205,11 @@ def _broadcast(eqn: JaxprEqn, array: np.ndarray) -> np.ndarray:
 _SPECIAL: dict[str, Callable[[Reader, JaxprEqn, tuple[int, ...]], Any]] = {
     "convert_element_type": _convert,
     "broadcast_in_dim": functools.partial(_fold_index, _broadcast),
+    "lt": functools.partial(_fold_index, lambda eqn, *arrays: np.less(*arrays)),
+    "add": functools.partial(_fold_index, lambda eqn, *arrays: np.add(*arrays)),
+    "select_n": functools.partial(
+        _fold_index, lambda eqn, which, *cases: np.choose(which, cases, mode="clip")
+    ),
     "concatenate": _concatenate,
     "integer_pow": _integer_pow,
     **windows.READERS,

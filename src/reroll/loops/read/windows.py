@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from jax.extend.core import JaxprEqn
 
 from reroll.graph.lift import block_starts
-from reroll.loops.dataflow import Graph
+from reroll.loops.dataflow import INDEX, Graph
 from reroll.loops.ops import Load, Pad, Read, Type, Write
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 Args = tuple[int, ...]
 Shape = tuple[int, ...]
+_MOST_NAMED_PIECES = 4  # such as the gates of a recurrent cell
 
 
 def _op(reader: "Reader", cls: Any, array: Type, sizes: Shape, result: Type, detail: Any, *key: Any) -> Any:
@@ -137,6 +138,19 @@ def _unstack(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
     return rows
 
 
+def _split(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
+    """`jnp.split` before a loop, and the gradient of `jnp.concatenate` after one."""
+    pieces = [reader.catalogue.type_of(var.aval) for var in eqn.outvars]
+    if len(pieces) <= _MOST_NAMED_PIECES or not all(piece.stackable and piece.nbytes for piece in pieces):
+        return None
+    axis, starts, blocks = eqn.params["axis"], [0] * len(pieces[0].shape), []
+    for piece in pieces:
+        blocks.append(_read(reader, eqn, args[0], starts, piece.shape, (), piece))
+        starts[axis] += piece.shape[axis]
+    reader.unstacked.update(blocks)
+    return blocks
+
+
 def _write(
     reader: "Reader", eqn: JaxprEqn, array: int, update: int, starts: Sequence[int], sizes: Shape, mode: str
 ) -> int:
@@ -150,11 +164,23 @@ def _is_write(reader: "Reader", eqn: JaxprEqn, array: int, update: int) -> bool:
 
 
 def _dynamic_update_slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
-    array, update = (reader.graph.types[arg] for arg in args[:2])
-    starts = _clamped(reader.graph, args[2:], array.shape, update.shape)
-    if starts is None or not _is_write(reader, eqn, *args[:2]):
+    graph = reader.graph
+    array, update = (graph.types[arg] for arg in args[:2])
+    if not _is_write(reader, eqn, *args[:2]):
         return None
-    return _write(reader, eqn, args[0], args[1], starts, update.shape, "set")
+    if (starts := _clamped(graph, args[2:], array.shape, update.shape)) is not None:
+        return _write(reader, eqn, args[0], args[1], starts, update.shape, "set")
+    if not _is_zeros(graph, args[0]) or any(graph.types[start] is not INDEX for start in args[2:]):
+        return None
+    # The gradient of `table[token]`.
+    op = _op(reader, Pad, array, update.shape, array, update)
+    return reader.add(op, (args[1], *[args[2 + axis] for axis in op.axes]), eqn)
+
+
+def _is_zeros(graph: Graph, value: int) -> bool:
+    if graph.ops[value] and graph.ops[value].name == "broadcast_in_dim":
+        value = graph.args[value][0]
+    return value in graph.constants and not any(graph.constants[value].tobytes())
 
 
 def _scatter(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
@@ -187,14 +213,9 @@ def _scatter(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
 
 def _pad(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
     graph, starts = reader.graph, block_starts(eqn)
-    filler, update = graph.constants.get(args[1]), graph.types[args[0]]
-    if (
-        not starts
-        or filler is None
-        or any(filler.tobytes())
-        or not (result := _is_plain(reader, eqn, args[0]))
-    ):
+    if not starts or not _is_zeros(graph, args[1]) or not (result := _is_plain(reader, eqn, args[0])):
         return None
+    update = graph.types[args[0]]
     op = _op(reader, Pad, result, update.shape, result, update)
     return reader.add(op, (args[0], *[graph.index(int(starts[axis])) for axis in op.axes]), eqn)
 
@@ -216,6 +237,7 @@ READERS: dict[str, Callable[["Reader", JaxprEqn, Args], Any]] = {
     "dynamic_slice": _dynamic_slice,
     "squeeze": _squeeze,
     "unstack": _unstack,
+    "split": _split,
     "dynamic_update_slice": _dynamic_update_slice,
     "scatter": _scatter,
     "scatter-add": _scatter,
