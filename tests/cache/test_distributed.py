@@ -44,8 +44,9 @@ JOB = """
         "local": int(reroll.jit(lambda x: x + 1)(jax.process_index())),
         "hits": events.count("hits"),
         "program": rolled.lower(initial, xs).as_text(),
-        "expected": train(jax.jit(step, **shardings)),
     }
+    if not report["hits"]:  # one job's reference serves both
+        report["expected"] = train(jax.jit(step, **shardings))
     with open(sys.argv[3], "w") as file:
         json.dump(report, file)
 """
@@ -75,4 +76,4 @@ def test_the_processes_of_a_job_train_one_rolled_program_and_share_a_folder(star
     assert "stablehlo.while" in program
     for report in reports:
         assert report["losses"][-1] < report["losses"][0]
-        np.testing.assert_allclose(report["losses"], report["expected"], rtol=1e-4)
+        np.testing.assert_allclose(report["losses"], reports[0]["expected"], rtol=1e-4)

@@ -42,7 +42,7 @@ def test_older_functions_keep_their_values():
 
 def test_closed_over_keys_are_lifted():
     def draw(jit, key):
-        f = jit(lambda x: x + jax.random.normal(key))
+        f = jit(lambda x: x + jax.random.key_data(key).sum())
         return f(0.0), f(1.0), f(2.0)
 
     for key in [jax.random.key(0), jax.random.key(1), jax.device_put(jax.random.key(2), jax.devices()[1])]:

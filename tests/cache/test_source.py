@@ -171,10 +171,8 @@ def test_a_training_state_comes_back_with_its_own_functions(capsys):
         grads = jax.grad(lambda params: state.apply_fn(params, x).sum())(state.params)
         return state.apply_gradients(grads=grads)
 
-    model = linen.Dense(2)
-    state = TrainState.create(
-        apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=optax.sgd(0.1)
-    )
+    params = {"params": {"kernel": np.ones((4, 2), np.float32), "bias": np.zeros(2, np.float32)}}
+    state = TrainState.create(apply_fn=linen.Dense(2).apply, params=params, tx=optax.sgd(0.1))
     result = twice(step, capsys, state, X)
     assert result.tx is state.tx
     np.testing.assert_allclose(result.params["params"]["bias"], [-0.1, -0.1])
@@ -200,6 +198,18 @@ def test_packed_arguments_and_methods_are_recalled(capsys):
     for rate, traces in [(2.0, 1), (2.0, 0), (3.0, 1)]:
         result = reroll.jit(Model.apply, cache="source")(Model(rate), reroll.pack([X, X]))
         np.testing.assert_array_equal(reroll.unpack(result), [X * rate] * 2)
+        assert capsys.readouterr().out.count("traced") == traces
+
+
+def test_a_method_is_recalled_for_each_shape(capsys):
+    class Model:
+        def apply(self, x):
+            print("traced")
+            return -x
+
+    for traces in (2, 0):
+        apply = reroll.jit(Model.apply, cache="source")
+        assert [apply(Model(), x).size for x in (X, X[:2])] == [4, 2]
         assert capsys.readouterr().out.count("traced") == traces
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import threading
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -157,6 +157,14 @@ def test_a_pytrees_static_field_changed_in_place_is_never_stale():
     assert model() == 2
     model.config.rate = 3
     assert model() == 6
+
+
+def test_a_read_only_view_follows_its_dict():
+    settings = {"rate": 1}
+    holder, read = Holder(view=MappingProxyType(settings)), lambda self: self.view["rate"]
+    assert holder.run(read) == 1
+    settings["rate"] = 2
+    assert holder.run(read) == 2
 
 
 def test_references_back_to_self_see_its_current_arrays():
@@ -332,7 +340,7 @@ def test_only_rejected_leaves_of_other_arguments_are_static():
 
 
 def test_an_equinox_module_goes_in_and_out_donated():
-    model = eqx.nn.MLP(4, 4, 4, 2, key=jax.random.key(0))
+    model = eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0))
     wanted, weight = model(X), model.layers[0].weight
     updated = reroll.jit(lambda model: model, donate_argnums=0)(model)
     assert weight.is_deleted()

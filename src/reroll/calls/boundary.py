@@ -53,6 +53,10 @@ class Boundary:
         self._history = StaticHistory()
         self._watch = Watch()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What earlier traces have taught it must not enter a `cache="source"` key.
+        return Boundary, (self.fn, self.jit_options)
+
     @functools.cached_property
     def parameters(self) -> list[str]:
         return positional_names(self.fn)

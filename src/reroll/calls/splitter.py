@@ -6,7 +6,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -59,6 +59,9 @@ class Splitter:
 
     def _tuple(self, value: tuple[Any, ...]) -> Skeleton:
         return Made(_make_tuple, self._all(value))
+
+    def _proxy(self, value: MappingProxyType[Any, Any]) -> Skeleton:
+        return Made(MappingProxyType, (self.split(dict(value)),))
 
     def _method(self, value: MethodType) -> Skeleton:
         return Made(MethodType, (atom(value.__func__), self.split(value.__self__)))
@@ -143,6 +146,7 @@ _EXACT_RULES: dict[type, Callable[[Splitter, Any], Skeleton]] = {
     list: Splitter._instance,
     SimpleNamespace: Splitter._instance,
     tuple: Splitter._tuple,
+    MappingProxyType: Splitter._proxy,
     FunctionType: Splitter._function,
     MethodType: Splitter._method,
 }

@@ -100,10 +100,6 @@ class Watch:
             self._watched = watched
             self._versions, self._last = {self._state(): version}, None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # What one process has learned must not enter a `cache="source"` key.
-        return Watch, ()
-
 
 def _describe(value: Any) -> Hashable:
     """What changes when `value` does. Its arrays count too: a trace holds them as constants."""
