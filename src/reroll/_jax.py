@@ -341,6 +341,12 @@ class Compilation:
         return key is not None and compiler._is_executable_in_cache(self.backend, key)
 
 
+def moving_constants() -> contextlib.AbstractContextManager[None]:
+    """Lift the transfer guard, if one is set: the user wrote constants, and reroll made them arguments."""
+    is_guarded = config.transfer_guard_host_to_device.value or config.transfer_guard_device_to_device.value
+    return jax.transfer_guard("allow") if is_guarded else contextlib.nullcontext()
+
+
 class StandIn(NamedTuple):
     """A jaxpr to run in place of another."""
 
@@ -368,7 +374,7 @@ def intercept(
         if (answer := stand_in(params["name"], params["jaxpr"])) is None:
             return jax_call(*args, **params)
         params = with_leading_inputs("jit", params | {"jaxpr": answer.jaxpr}, len(answer.extra))
-        with jax.transfer_guard_host_to_device("allow"), jax.transfer_guard_device_to_device("allow"):
+        with moving_constants():
             if not answer.is_repeat:  # the stand-in's own C++ path is quicker than making one
                 return pjit._pjit_call_impl(*answer.extra, *args, **params), None, None, []
             results, compiled, profiler, hidden = jax_call(*answer.extra, *args, **params)

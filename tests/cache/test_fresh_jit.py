@@ -112,3 +112,10 @@ def test_a_changing_literal_keeps_a_precision_that_was_enabled_inside(call):
 
     values = [1e-10, 2e-10, 3e-10]
     np.testing.assert_allclose([call(offset_by(tiny), np.float32(0)) for tiny in values], values, rtol=1e-4)
+
+
+def test_lifted_constants_pass_the_transfer_guard():
+    with jax.transfer_guard("disallow"):
+        functions = [reroll.jit(lambda x, s=s: x * s) for s in (2.0, 3.0, 4.0)]
+        results = [f(X) for f in functions * 3]
+    np.testing.assert_array_equal(results, np.outer([2, 3, 4] * 3, X))

@@ -19,7 +19,7 @@ def run_jaxpr(name: str, closed: ClosedJaxpr, args: Sequence[Any], origin: Hasha
     if is_plain and (shared := share(jaxpr, origin)):
         program, lifted = shared
         program.jitted = program.jitted or _jitted(name, program.jaxpr, origin=None)
-        with jax.transfer_guard_host_to_device("allow"):  # the user wrote literals, not transfers
+        with _jax.moving_constants():
             return program.jitted(*lifted, *args)
     return _jitted(name, jaxpr, origin)(*args)
 

@@ -35,6 +35,11 @@ class _Family:
     varying: frozenset[int] = frozenset()
     programs: dict[frozenset[int], Program] = field(default_factory=dict)
 
+    def read(self, values: list[Any]) -> list[bytes | None]:
+        """Their bits. An array that is known to vary is not read, which would wait for its device."""
+        unread = {i for i in self.varying if isinstance(values[i], jax.Array)}
+        return [None if i in unread else bits(value) for i, value in enumerate(values)]
+
     def changed_in(self, seen: list[bytes | None]) -> frozenset[int]:
         first = self.first_bits = self.first_bits or seen
         return frozenset(i for i, (new, old) in enumerate(zip(seen, first)) if new is None or new != old)
@@ -81,9 +86,10 @@ def _share(
     is_joint = jax.process_count() > 1
     if is_joint and not all(getattr(value, "is_fully_addressable", True) for value in values):
         return None
-    seen = [bits(value) for value in values]
     with _lock:
         family = _family_of(origin, found.structure)
+    seen = family.read(values)
+    with _lock:
         changed = family.changed_in(seen)
         previous_owner, family.last_owner = family.last_owner, owner
         if owner is not None and (previous_owner is None or previous_owner is owner):
