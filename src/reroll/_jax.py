@@ -44,6 +44,7 @@ from jax._src.export import _export
 from jax._src.interpreters import ad, batching, partial_eval, pxla
 from jax._src.lax import lax
 from jax._src.numpy import array_methods
+from jax._src.profiler import PGLEProfiler
 from jax.extend.core import ClosedJaxpr
 
 # --- Tracing ---
@@ -341,6 +342,10 @@ class Compilation:
         return key is not None and compiler._is_executable_in_cache(self.backend, key)
 
 
+# A call that gives C++ no executable stays in Python for good, unless it has a profile still to take.
+_ASK_AGAIN = PGLEProfiler(retries=1, percentile=0)
+
+
 def moving_constants() -> contextlib.AbstractContextManager[None]:
     """Lift the transfer guard, if one is set: the user wrote constants, and reroll made them arguments."""
     is_guarded = config.transfer_guard_host_to_device.value or config.transfer_guard_device_to_device.value
@@ -376,7 +381,7 @@ def intercept(
         params = with_leading_inputs("jit", params | {"jaxpr": answer.jaxpr}, len(answer.extra))
         with moving_constants():
             if not answer.is_repeat:  # the stand-in's own C++ path is quicker than making one
-                return pjit._pjit_call_impl(*answer.extra, *args, **params), None, None, []
+                return pjit._pjit_call_impl(*answer.extra, *args, **params), None, _ASK_AGAIN, []
             results, compiled, profiler, hidden = jax_call(*answer.extra, *args, **params)
             # The C++ path puts `hidden` before the arguments of every later call, so place them just once.
             shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))

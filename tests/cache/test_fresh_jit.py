@@ -119,3 +119,11 @@ def test_lifted_constants_pass_the_transfer_guard():
         functions = [reroll.jit(lambda x, s=s: x * s) for s in (2.0, 3.0, 4.0)]
         results = [f(X) for f in functions * 3]
     np.testing.assert_array_equal(results, np.outer([2, 3, 4] * 3, X))
+
+
+def test_a_function_that_shares_a_program_reaches_jaxs_fast_path():
+    functions = [reroll.jit(lambda x, s=s: x * s) for s in (2.0, 2.0, 3.0)]
+    for f in functions * 2:
+        f(X)
+    with jax.no_tracing():  # which refuses every call that leaves the fast path
+        assert [np.asarray(f(X))[1] for f in functions] == [2, 2, 3]
