@@ -13,7 +13,7 @@ from reroll.loops.decision import LoopDecision
 from reroll.memory.call import tiled_call_p
 from reroll.memory.decision import TileDecision
 from reroll.memory.estimate import Buffer, Memory, estimate
-from reroll.memory.sizes import format_size, parse_size
+from reroll.memory.sizes import format_shape, format_size, parse_size
 from reroll.options import Optimize, disabled
 from reroll.pipeline import rewrite
 
@@ -140,7 +140,7 @@ def _loop_row(loop: LoopDecision) -> tuple[str, ...]:
 
 
 def _tile_row(tile: TileDecision) -> tuple[str, ...]:
-    whole, part = (f"[{','.join(map(str, shape))}]" for shape in (tile.shape, tile.tile))
+    whole, part = format_shape(tile.shape), format_shape(tile.tile)
     return str(tile.place), tile.dtype + whole, part, f"{tile.tiles:,}", tile.reason
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
-from memory.tiling_support import assert_agree
+from memory.tiling_support import assert_agree, compile_quickly
 
 import reroll
 from reroll import explanation
@@ -88,4 +88,5 @@ def test_the_bellman_example(capsys):
     assert "tiled to meet memory_limit" in printed
     assert "Solved 50 periods" in printed
     solve, grids = functools.partial(example["solve"], periods=2), example["make_grids"](7)
-    assert_agree(reroll.jit(solve, memory_limit="100kB")(grids), jax.jit(solve)(grids))
+    contenders = reroll.jit(solve, memory_limit="100kB"), solve
+    assert_agree(*(compile_quickly(fn, grids)(grids) for fn in contenders))

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from memory.tiling_support import assert_agree, compile_quickly, normal
+from memory.tiling_support import assert_agree, compile_quickly, normal, run
 
 import reroll
 from reroll.errors import MemoryLimitError
 from reroll.memory import fit
+from reroll.memory.estimate import estimate
 from reroll.options import Options
 from reroll.pipeline import rewrite
 
@@ -32,10 +33,14 @@ def limited(fn):
 
 
 def assert_fits(ours, theirs, *args):
-    assert reroll.explain(jax.jit(theirs), *args).memory_before.peak > 4 * LIMIT
-    compiled = compile_quickly(ours, *args)
-    assert compiled.memory_analysis().temp_size_in_bytes <= LIMIT
-    assert_agree(compiled(*args), compile_quickly(theirs, *args)(*args), 1e-3)
+    """`ours` is one function, or a list of them that must all agree with `theirs`."""
+    traced, shapes = jax.make_jaxpr(theirs, return_shape=True)(*args)
+    assert estimate(traced).peak > 4 * LIMIT
+    expected = jax.tree.unflatten(jax.tree.structure(shapes), run(traced, args))
+    for fn in jax.tree.leaves(ours):
+        compiled = compile_quickly(fn, *args)
+        assert compiled.memory_analysis().temp_size_in_bytes <= LIMIT
+        assert_agree(compiled(*args), expected, 1e-3)
 
 
 def periods_unrolled(x, y):
@@ -79,8 +84,8 @@ def test_loops_fit(fn):
 
 @pytest.mark.parametrize("fn", [periods_unrolled, periods_in_scan, in_branches])
 def test_gradients_fit_inside_and_outside(fn):
-    assert_fits(limited(jax.grad(fn, (0, 1))), jax.grad(fn, (0, 1)), X, Y)
-    assert_fits(jax.value_and_grad(limited(fn), (0, 1)), jax.value_and_grad(fn, (0, 1)), X, Y)
+    gradient = jax.value_and_grad(fn, (0, 1))
+    assert_fits([limited(gradient), jax.value_and_grad(limited(fn), (0, 1))], gradient, X, Y)
 
 
 TRANSFORMATIONS = {
@@ -137,7 +142,7 @@ def test_effects_run_once_and_in_order():
         return values.mean()
 
     assert reroll.explain(limited(noisy), X, Y).tiles
-    assert_agree(jax.grad(limited(noisy))(X, Y), jax.grad(lambda x: kernel(x, Y).mean())(X))
+    assert_fits(jax.grad(limited(noisy)), jax.grad(lambda x, y: kernel(x, y).mean()), X, Y)
     jax.effects_barrier()
     assert seen == ["max", "sum"]
 

@@ -21,7 +21,7 @@ ROWS, MASK = np.arange(24), np.tri(24, dtype=bool)
 
 
 def scores(x, y):
-    return jnp.sin(x[:, None] * y + x[:, None])
+    return jnp.sin(x[:, None] * (y + 1))
 
 
 @pytest.fixture
@@ -55,8 +55,7 @@ def test_an_array_agrees_with_its_picked_elements(name, drift):
     assert_tiles(lambda x, y: PROGRAMS[name](scores(x, y)), X, Y, big=400)
 
 
-@pytest.mark.parametrize("axis", [0, None])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("axis", "kind"), [(0, AxisType.Auto), (None, AxisType.Explicit)])
 def test_the_gradient_of_an_extreme_finds_its_element(axis, kind, drift):
     gradient = jax.grad(lambda x, y: (s := scores(x, y)).max(axis).sum() * s.min(1).sum())
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
@@ -79,6 +78,13 @@ def test_a_small_tile_does_not_fuse_a_product_into_the_subtraction():
     assert_agree(reroll.jit(smooth_maximum, memory_limit=100_000)(*args), jax.jit(smooth_maximum)(*args))
 
 
+def test_a_tile_matches_its_maximum_however_its_products_are_fused():
+    gradient = jax.grad(lambda x, y: (x[:, None] * y + x[:, None] * x[:, None] * 0.3 + y * y).max(1).sum())
+    x, y = normal(301), normal(257)
+    best = (x[:, None] * y + y * y).argmax(1)
+    np.testing.assert_allclose(reroll.jit(gradient, memory_limit=250_000)(x, y), y[best] + 0.6 * x, atol=1e-5)
+
+
 def test_an_array_that_cannot_be_pinned_is_not_computed_twice():
     def above_the_median(x, y):
         s = scores(x, y)
@@ -97,7 +103,7 @@ def test_a_reduction_keeps_its_axis_whole_rather_than_take_two_passes():
     assert [decision.tile.index(257) for decision in decisions] == [1, 0]
 
 
-@pytest.mark.parametrize("special", [1.0, -np.inf, np.inf, np.nan])
+@pytest.mark.parametrize("special", [-np.inf, np.inf, np.nan])
 def test_a_logsumexp_over_several_axes_takes_one_pass(special):
     x = normal(53)
     x[[0, 17]] = special

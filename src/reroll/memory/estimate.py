@@ -12,6 +12,7 @@ from reroll import _jax
 from reroll.graph.source import Place, place_of
 from reroll.memory.buffers import Lifetime, bytes_of, lifetimes
 from reroll.memory.flat import Flat, aval_of, earlier_equals, flat_bodies, flatten, renamed
+from reroll.memory.sizes import format_shape
 
 # Arrays that an operation allocates for itself, as a multiple of its largest operand or result.
 _WORKSPACE = {"top_k": 2, "sort": 1, "cumsum": 1, "cumprod": 1, "random_bits": 4}
@@ -31,7 +32,7 @@ class Buffer:
 
     @property
     def type(self) -> str:
-        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+        return self.dtype + format_shape(self.shape)
 
 
 @dataclass(frozen=True)

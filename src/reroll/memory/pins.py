@@ -34,17 +34,15 @@ def can_pin(meeting: Meeting) -> bool:
 
 
 def pinned(flat: Flat, meetings: Sequence[Meeting], apart: Collection[Meeting]) -> Flat:
-    """`flat` with its arrays pinned where they are computed `apart` from their picker.
+    """`flat` with its arrays pinned where they are compared, or computed `apart` from their picker.
 
-    Elsewhere an array is only bounded by its extreme, which is far cheaper. That stops XLA from fusing the
-    array's last product with a subtraction, as it does in a small tile, which would skip a rounding.
+    Even in one tile XLA repeats cheap operations, and fuses other multiply-adds in each copy. Before a
+    subtraction a bound is enough, and far cheaper: it stops the array's last product from being fused in.
     """
     rewrites: defaultdict[int, list[tuple[Meeting, Callable[..., Any]]]] = defaultdict(list)
     for meeting in filter(can_pin, meetings):
-        if meeting in apart:
-            rewrites[id(meeting.reader)].append((meeting, _PINS[meeting.picker.primitive.name]))
-        elif not meeting.compares:
-            rewrites[id(meeting.reader)].append((meeting, _bound))
+        rule = _PINS[meeting.picker.primitive.name] if meeting.compares or meeting in apart else _bound
+        rewrites[id(meeting.reader)].append((meeting, rule))
     consts, eqns = dict(flat.consts), []
     for eqn in flat.eqns:
         latest: dict[Var, Var] = {}

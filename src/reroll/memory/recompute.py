@@ -47,23 +47,17 @@ def recomputing(flat: Flat, big: int, devices: int) -> Callable[..., list[Any]] 
         values = flow.flat.given(args)
         stacked: dict[Var, _Deferred] = {}
         for index, eqn in enumerate(flow.eqns):
-            operands = read(values, eqn.invars)
-            if (
-                invariants.get(index)
-                or residuals.get(index)
-                or not stacked.keys().isdisjoint(variables(eqn.invars))
-            ):
-                deferred = _defer_invariants(flow, invariants[index], values)
-                fixed = count_invariants(eqn)
-                for position, atom in enumerate(eqn.invars):
-                    if isinstance(atom, Var):
-                        operands[position] = (deferred if position < fixed else stacked).get(
-                            atom, values[atom]
-                        )
+            reads_stacked = not stacked.keys().isdisjoint(variables(eqn.invars))
+            if invariants.get(index) or residuals.get(index) or reads_stacked:
+                fixed, known = (
+                    count_invariants(eqn),
+                    values | _defer_invariants(flow, invariants[index], values),
+                )
+                operands = [*read(known, eqn.invars[:fixed]), *read(values | stacked, eqn.invars[fixed:])]
                 with in_place_of(eqn):
                     results = _run_loop(eqn, operands, residuals[index], flow.big, stacked)
             else:
-                results = bind(eqn, operands)
+                results = bind(eqn, read(values, eqn.invars))
             values.update(zip(eqn.outvars, results))
         return read(values, flow.flat.outvars)
 
@@ -85,22 +79,17 @@ def _big_invariants(flow: Dataflow, index: int) -> list[Var]:
 
 def _is_recomputable(flow: Dataflow, var: Var) -> bool:
     index = flow.producers.get(var)
-    if (
-        index is None
-        or bytes_of(var.aval) <= flow.big
-        or flow.eqns[index].primitive.name in ("scan", "while")
-    ):
+    if index is None or bytes_of(var.aval) <= flow.big:
         return False
-    return flow.signature(index) is not None
+    return flow.eqns[index].primitive.name not in ("scan", "while") and flow.signature(index) is not None
 
 
 def _big_residuals(flow: Dataflow, index: int) -> list[Var]:
     """The big stacked results of a scan that only other scans read, row by row."""
 
     def reads_rows(user: JaxprEqn, var: Var) -> bool:
-        return user.primitive.name == "scan" and var not in variables(
-            user.invars[: sum(_jax.scan_arity(user))]
-        )
+        is_scan = user.primitive.name == "scan"
+        return is_scan and var not in variables(user.invars[: sum(_jax.scan_arity(user))])
 
     eqn = flow.eqns[index]
     return [

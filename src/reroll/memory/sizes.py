@@ -1,8 +1,9 @@
-"""Memory sizes as people type them."""
+"""Memory sizes and array shapes, as people write them."""
 
 import math
 import numbers
 import re
+from collections.abc import Sequence
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.IGNORECASE)
 # A comma counts only between groups of three digits: "1,5 GB" must not be read as 15 GB.
@@ -33,6 +34,10 @@ def format_size(size: float) -> str:
     import humanize  # not at the top, to keep `import reroll` quick
 
     return humanize.naturalsize(size)
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return f"[{','.join(map(str, shape))}]"
 
 
 def round_up(size: int) -> int:
