@@ -7,12 +7,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from importlib import resources
 
-import humanize
+import jinja2
 from markupsafe import Markup
 
 from reroll.doctor.profile import HEADERS, Profile, Step
 from reroll.durations import format_seconds
 from reroll.graph.source import Place
+from reroll.memory.sizes import format_size
 
 _LANES = 12
 _BARS_A_LANE = 1000
@@ -30,12 +31,10 @@ class _Line:
 
 def render_html(report: Profile, standalone: bool) -> str:
     """A whole page, or a fragment for a notebook."""
-    import jinja2  # here, since most reports are text, and start-up counts as the doctor's overhead
-
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {
         "seconds": format_seconds,
-        "size": humanize.naturalsize,
+        "size": format_size,
         "code_spans": _code_spans,
     }
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -87,7 +86,7 @@ def _listings(report: Profile) -> dict[str, list[_Line]]:
         if function.place is not None:
             notes[function.place].append(f"{format_seconds(function.seconds)} to build")
     for line in report.memory[:_MEMORY_LINES]:
-        notes[line.place].append(humanize.naturalsize(line.size))
+        notes[line.place].append(format_size(line.size))
     listings = {}
     for file in dict.fromkeys(place.file for place in notes):
         lines, annotated = linecache.getlines(file), [place.line for place in notes if place.file == file]

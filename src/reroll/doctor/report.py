@@ -7,7 +7,6 @@ import textwrap
 from tabulate import tabulate
 
 from reroll.doctor.finding import Finding
-from reroll.doctor.page import render_html
 from reroll.doctor.profile import HEADERS, Profile
 from reroll.durations import format_seconds
 
@@ -36,10 +35,15 @@ class Report(Profile):
 
     def to_html(self) -> str:
         """What `reroll doctor --html` writes: one self-contained page."""
-        return render_html(self, standalone=True)
+        return self._page(standalone=True)
 
     def _repr_html_(self) -> str:
-        return render_html(self, standalone=False)
+        return self._page(standalone=False)
+
+    def _page(self, standalone: bool) -> str:
+        from reroll.doctor.page import render_html  # here, since start-up counts as the doctor's overhead
+
+        return render_html(self, standalone)
 
     def __repr__(self) -> str:
         phases = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in self.phases.items())

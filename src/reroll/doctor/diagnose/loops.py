@@ -51,12 +51,19 @@ def _loops_of(build: Build, seconds_an_equation: float, sources: Sources) -> Ite
         seconds = count * seconds_an_equation
         unrolled = f"Tracing `{build.name}` unrolled {trips[place]:,} iterations"
         result = f"into {count:,} operations, each of which is compiled."
-        yield finding("unrolled-loop", place, f"{unrolled} at this line {result}", seconds)
+        head = _head_of(loop, place.file) if loop else place
+        yield finding("unrolled-loop", head, f"{unrolled} at this line {result}", seconds)
         if loop and (outer := flow.long_loop(loop)) and not is_wide:
             cause = (
-                f"This loop is unrolled too, and multiplies the iterations of the one at line {place.line}."
+                f"This loop is unrolled too, and multiplies the iterations of the one at line {head.line}."
             )
-            yield finding("unrolled-loop", Place(place.file, outer.lineno), cause, seconds)
+            yield finding("unrolled-loop", _head_of(outer, place.file), cause, seconds)
+
+
+def _head_of(loop: Loop, file: str) -> Place:
+    """The line of the `for` or `while`, which in a long comprehension is not the first."""
+    node = loop if isinstance(loop, ast.For | ast.While) else loop.generators[-1].target
+    return Place(file, node.lineno)
 
 
 def _heads(loop: Loop, line: int) -> bool:

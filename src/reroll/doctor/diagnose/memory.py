@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import humanize
-
 from reroll.doctor.finding import Finding, finding
 from reroll.doctor.observe.builds import Build, BuildLog
 from reroll.doctor.observe.stack import is_user_file, place_in
@@ -14,6 +12,7 @@ from reroll.graph.source import Place, place_of
 from reroll.memory.buffers import bytes_of, largest_array
 from reroll.memory.estimate import estimate
 from reroll.memory.flat import Flat, flat_bodies, flatten
+from reroll.memory.sizes import format_shape, format_size
 
 _SHOWN_BYTES = 1_000_000
 _BIG_BYTES = 128_000_000
@@ -51,11 +50,11 @@ def big_intermediates(memory: list[LineMemory]) -> Iterator[Finding]:
             by_function[line.function].append(line)
     for lines in by_function.values():
         line = min(lines, key=lambda line: (-line.size, line.place))
-        array = f"{line.type} of {humanize.naturalsize(line.size)}"
+        array = f"{line.type} of {format_size(line.size)}"
         if line.origin is not None and line.origin != line.place:
             cause = f"This line spreads its operands out, to the {array} that {line.place} then stores."
             yield finding("big-intermediate", line.origin, cause, line.seconds)
-        largest = humanize.naturalsize(line.interface)
+        largest = format_size(line.interface)
         cause = f"This line makes a {array}, although no input or result is larger than {largest}."
         yield finding("big-intermediate", line.place, cause, line.seconds)
 
@@ -110,7 +109,7 @@ def _between_eager_operations(log: BuildLog) -> Iterator[LineMemory]:
         arrays = sum(len(getattr(aval, "shape", ())) > 0 for aval in jaxpr.in_avals)
         if results and arrays > 1 and made >= _BIG_RATIO * given:  # else it is data, such as `ones(shape)`
             aval = max(jaxpr.out_avals, key=bytes_of)
-            kind = f"{aval.dtype}[{','.join(map(str, aval.shape))}]"
+            kind = aval.dtype.name + format_shape(aval.shape)
             yield LineMemory(
                 place_in(build.stack), build.name, kind, made, max(given, min(results)), _first_run(build)
             )

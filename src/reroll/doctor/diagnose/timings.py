@@ -5,7 +5,6 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from reroll.doctor.diagnose.sources import Sources
 from reroll.doctor.finding import Finding, Kind, finding
@@ -16,7 +15,7 @@ from reroll.doctor.observe.builds import Build
 from reroll.doctor.observe.clocks import ClockLog, Reading
 from reroll.doctor.observe.stack import Stack, place_in, places_in, site_of
 from reroll.durations import format_seconds
-from reroll.graph.source import Frame, Place
+from reroll.graph.source import Frame, Place, position_at
 
 _MISSED_SHARE = 0.25
 _COMPILE_SHARE = 0.2
@@ -100,7 +99,7 @@ def _end_of_call(file: str, call: ast.Call) -> tuple[object, ...]:
 
 def _end_of_running_call(frame: Frame) -> tuple[object, ...]:
     code, offset = frame
-    _, end_line, _, end_column = next(islice(code.co_positions(), offset // 2, None))
+    _, end_line, _, end_column = position_at(code, offset)
     return code.co_filename, end_line, end_column
 
 

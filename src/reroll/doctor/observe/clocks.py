@@ -13,7 +13,7 @@ from reroll.doctor.lint.stopwatches import TIME_CLOCKS
 from reroll.doctor.observe.activity import Activity, Dispatch
 from reroll.doctor.observe.patch import wrap
 from reroll.doctor.observe.pending import Pending, Poller
-from reroll.doctor.observe.stack import Site, Stack, is_user_file, site_of, user_stack
+from reroll.doctor.observe.stack import Site, Stack, is_user_file, user_stack
 
 _READINGS_A_LINE = 200
 
@@ -54,8 +54,8 @@ class ClockLog:
         stack.callback(setattr, self, "_active", False)
 
     def _read(self, clock: Any) -> Any:
-        caller = sys._getframe(2)
-        site = site_of(((caller.f_code, caller.f_lasti),))
+        caller = sys._getframe(1)
+        site = id(caller.f_code), caller.f_lasti  # as `site_of`, whose call would double the cost
         if site in self.full_since or not self._active or not is_user_file(caller.f_code.co_filename):
             return clock()
         self._counts[site] += 1

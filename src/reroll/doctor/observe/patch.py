@@ -8,21 +8,18 @@ from contextlib import ExitStack
 from typing import Any
 
 
-class StandIn:
-    """Calls `around(original, ...)`, and otherwise passes for `original`.
+class StandIn(functools.partial[Any]):
+    """`StandIn(around, original)` calls `around(original, ...)`, and otherwise passes for `original`.
 
-    Like a built-in function, it does not become a method when it is stored on a class.
+    As a `partial` it adds no Python frame, which would cost several times what reading a clock does.
     """
 
-    def __init__(self, original: Any, around: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, original)
-        self._original, self._around = original, around
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._original, *args, **kwargs)
+    def __get__(self, instance: object, owner: type | None = None) -> "StandIn":
+        """Like a built-in function, it does not become a method when it is stored on a class."""
+        return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        return getattr(self.args[0], name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self.__module__}:{self.__name__}",)
@@ -58,7 +55,7 @@ def wrap(stack: ExitStack, owner: Any, name: str, around: Callable[..., Any]) ->
     elif isinstance(owner, type):
         wrapper = method
     else:
-        wrapper = StandIn(original, around)
+        wrapper = functools.update_wrapper(StandIn(around, original), original)
     setattr(owner, name, wrapper)
 
     @stack.callback
