@@ -1,5 +1,6 @@
 """The jaxprs nested inside an equation: reading them, counting them and swapping them."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,3 +60,9 @@ def map_bodies(eqn: JaxprEqn, rewrite: Callable[[ClosedJaxpr], ClosedJaxpr]) -> 
     if all(body is eqn.params[name] for name, body in bodies.items()):
         return eqn
     return eqn.replace(params=eqn.params | bodies)
+
+
+def map_equations(jaxpr: ClosedJaxpr, rewrite: Callable[[JaxprEqn], JaxprEqn]) -> ClosedJaxpr:
+    """`jaxpr` with `rewrite` applied to each equation; `jaxpr` itself if none changed."""
+    eqns = list(map(rewrite, jaxpr.eqns))
+    return jaxpr if all(map(operator.is_, eqns, jaxpr.eqns)) else _jax.with_equations(jaxpr, eqns)

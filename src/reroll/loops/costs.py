@@ -1,6 +1,7 @@
 """What compiling and running cost on each backend, in seconds. `benchmarks/calibrate.py` measures them."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import jax
@@ -30,7 +31,8 @@ class Costs:
     spare_bytes: int  # the most that may be copied only so that a loop can index it
     vector_bytes: int  # from here on, elementwise work gains nothing from more iterations at once
     cached_bytes: int  # up to here, a carry costs nothing to store and load again
-    expands_products: bool  # whether a tiny matrix product is quicker done elementwise
+    threaded_bytes: float  # from here on, XLA spreads an operation over the cores
+    cpu_library: bool  # whether products and convolutions are calls to XLA's library for CPUs
     longest_unroll: int
 
     def seconds(self, load: Load, looped: bool = False) -> float:
@@ -62,7 +64,8 @@ CPU = Costs(
     spare_bytes=16 << 20,
     vector_bytes=64,
     cached_bytes=32 << 10,
-    expands_products=True,
+    threaded_bytes=256 << 10,
+    cpu_library=True,
     longest_unroll=8,
 )
 
@@ -86,7 +89,8 @@ ACCELERATOR = dataclasses.replace(
     spare_bytes=64 << 20,
     vector_bytes=1 << 20,
     cached_bytes=0,
-    expands_products=False,
+    threaded_bytes=math.inf,
+    cpu_library=False,
     longest_unroll=32,
 )
 

@@ -15,6 +15,7 @@ from reroll.options import Optimize
 CALLS_TO_PAY_FOR = 1000  # a slower loop must save the compile time that this many calls lose
 _LARGEST_FUSION = 6000  # equations
 _EQUATIONS_TO_MOVE = 3  # a value in or out of an iteration
+_WORTH_THREADS = 2e-4  # seconds of work in one iteration
 _CHAIN_SLOWDOWN = 1.5  # fused into one kernel, each step of a recurrence waits for the one before
 
 
@@ -51,7 +52,9 @@ def as_rolled(graph: Graph, step: Rolled, setting: Setting) -> Seconds:
         work, traffic = _iteration_seconds(step, costs)
         if 0 < traffic <= costs.cached_bytes * costs.copied_byte:
             work, traffic = work / _CHAIN_SLOWDOWN, 0
-        running = len(step.members) * (work + (costs.iteration + traffic) / step.unroll)
+        running = len(step.members) * (
+            work + _moved(step) * costs.equation + (costs.iteration + traffic) / step.unroll
+        )
     else:
         counts = collections.Counter(map(graph.ops.__getitem__, step.nodes))
         running = sum(
@@ -131,3 +134,10 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
     least = min(math.ceil(overhead / allowed), most)
     # A remainder would be compiled apart.
     return next((factor for factor in range(least, min(2 * least, most + 1)) if trips % factor == 0), least)
+
+
+def needs_threads(loop: Loop, costs: Costs) -> bool:
+    """Whether XLA would wrongly compile a scan as one single-threaded kernel."""
+    load = Load.total([loop.body.ops[node].load for node in loop.body.nodes])
+    big = load.largest >= costs.threaded_bytes and load.work * costs.work >= _WORTH_THREADS
+    return big and not load.calls

@@ -87,6 +87,7 @@ class Loop:
     steps: list["Step"]  # the body's own plan
     batched: bool = False  # all iterations at once, instead of a scan
     unroll: int = 1
+    threaded: bool = False  # its iterations are big enough to be worth spreading over cores
 
     @property
     def nodes(self) -> list[int]:

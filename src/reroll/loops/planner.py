@@ -9,7 +9,7 @@ import numpy as np
 
 from reroll.loops.choose import TOO_SHORT, choose
 from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph, Site
-from reroll.loops.estimate import Setting, burden, compile_seconds, unroll_factor
+from reroll.loops.estimate import Setting, burden, compile_seconds, needs_threads, unroll_factor
 from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
 from reroll.loops.find.chains import as_chain
@@ -173,6 +173,7 @@ class Planner:
             and not group.heavy
         )
         loop.unroll = 1 if loop.batched else unroll_factor(loop, self.setting)
+        loop.threaded = not loop.batched and needs_threads(loop, costs)
         return loop
 
     def _outer_iterations(self, nodes: list[int]) -> list[list[int]]:

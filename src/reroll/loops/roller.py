@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
 from reroll.errors import CheckError, RewriteWarning
-from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies
+from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies, map_equations
 from reroll.graph.collector import collecting_rarely
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
@@ -78,10 +78,7 @@ class _Roller:
                 for node in {id(graph.ops[node]): node for node in graph.nodes}.values():
                     self._inside(graph.eqns[node], runs)
                 return jaxpr
-        eqns = [self._inside(eqn, runs) for eqn in jaxpr.eqns]
-        if all(new is old for new, old in zip(eqns, jaxpr.eqns)):
-            return jaxpr
-        return _jax.with_equations(jaxpr, eqns)
+        return map_equations(jaxpr, lambda eqn: self._inside(eqn, runs))
 
     def _is_sharded(self, graph: Graph) -> bool:
         meshes = {kind.aval.sharding.mesh for kind in set(graph.types) if kind and kind.stackable}

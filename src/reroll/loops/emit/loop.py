@@ -186,7 +186,10 @@ class _LoopEmitter:
     def emit(self) -> None:
         def step(state: Any, rows: list[Any]) -> Any:
             carried, buffers, collected = self._iteration(state[0], rows, *state[1:])
-            return (lax.add(state[0], np.int32(1)), carried, buffers), collected
+            count = lax.add(state[0], np.int32(1))
+            if self.loop.threaded:
+                count, carried, collected = lax.optimization_barrier((_by_library(count), carried, collected))
+            return (count, carried, buffers), collected
 
         carried, buffers = (
             [carry.initial for carry in self.carries],
@@ -224,6 +227,11 @@ class _LoopEmitter:
                 store.put_rows(list(positions), carried[number], np.array(list(positions.values())))
             else:
                 store.apart.update(dict.fromkeys(positions, carried[number]))
+
+
+def _by_library(count: Any) -> Any:
+    """`count` again. On a CPU, XLA runs a loop on one thread unless it calls a library, as a sort does."""
+    return lax.sort(jnp.stack([count, lax.add(count, np.int32(1))]))[0]
 
 
 def _only(store: Store) -> Callable[[list[int]], Any]:

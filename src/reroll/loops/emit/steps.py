@@ -16,6 +16,7 @@ from reroll.graph.bodies import bodies_of
 from reroll.graph.lift import lift
 from reroll.loops.costs import Costs
 from reroll.loops.emit import arithmetic, products, windows
+from reroll.loops.emit.convolutions import with_looped_convolutions
 from reroll.loops.emit.loop import emit_loop
 from reroll.loops.emit.store import Store, over_rows
 from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Select, Windowed, Write
@@ -103,12 +104,7 @@ class Emitter:
 
     def _apply(self, op: Op, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         if isinstance(op, Primitive):
-            if self.repeats and self.costs.expands_products and products.is_tiny_product(eqn):
-                with in_place_of(eqn):
-                    return [products.multiply_and_sum(eqn, *operands)]
-            if op.lifted:
-                eqn, operands = self._with_inner_values(op, eqn, operands)
-            return bind(self.roll_inside(eqn), operands)
+            return self._bind(op, eqn, operands)
         with in_place_of(eqn):
             match op:
                 case Windowed():
@@ -122,6 +118,17 @@ class Emitter:
                 case Guard():
                     return [select(operands[0], lax.stop_gradient(operands[1]), operands[1])]
         raise TypeError(op)
+
+    def _bind(self, op: Primitive, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        if op.lifted:
+            eqn, operands = self._with_inner_values(op, eqn, operands)
+        eqn = self.roll_inside(eqn)
+        if not (self.repeats and self.costs.cpu_library):
+            return bind(eqn, operands)
+        if products.is_tiny_product(eqn):
+            with in_place_of(eqn):
+                return [products.multiply_and_sum(eqn, *operands)]
+        return bind(with_looped_convolutions(eqn), operands)
 
     def _with_inner_values(
         self, op: Primitive, eqn: JaxprEqn, operands: list[Any]

@@ -36,7 +36,7 @@ class Families:
         # A derivative or an inlined call turns one operation into several that share a traceback.
         if traceback is not self._traceback or stack != self._stack:
             site = self._by_traceback.get(traceback) or self._site(traceback)
-            self._origin = (site, _jax.transforms_in(stack)) if stack else (site, ())
+            self._origin = site, _phase(stack) if stack else ()
             self._traceback, self._stack, self._roles, role = traceback, stack, {op: 0}, 0
         else:
             role = self._roles[op] = min(self._roles.get(op, -1) + 1, _MOST_ROLES)
@@ -68,3 +68,9 @@ class Families:
             self._by_positions[identity] = Site(tuple(frames))
         site = self._by_traceback[traceback] = self._by_positions[identity]
         return site
+
+
+def _phase(name_stack: tuple[Any, ...]) -> tuple[str, ...]:
+    """Which run of a derivative an equation is in. A checkpoint repeats the forward run under a name."""
+    repeated = (entry.name for entry in name_stack if entry.name == "rematted_computation")
+    return *_jax.transforms_in(name_stack), *repeated

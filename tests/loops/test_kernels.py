@@ -1,0 +1,78 @@
+"""Operations that are emitted in another form, because XLA runs the traced one slowly inside a loop."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
+
+import reroll
+
+
+def chain(step):
+    def fn(x, weights):
+        for weight in weights:
+            x = jnp.tanh(step(x, weight))
+        return x
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    ("formula", "state", "weight"),
+    [
+        ("ij,jk->ik", (2, 3), (3, 3)),
+        ("ijk,lj->ilk", (2, 3, 4), (3, 3)),
+        ("bij,jbk->bik", (2, 4, 3), (3, 2, 3)),
+        ("ij,klji->kl", (2, 3), (2, 3, 3, 2)),
+    ],
+)
+def test_a_tiny_product_is_done_elementwise(formula, state, weight):
+    fn = chain(lambda x, w: jnp.einsum(formula, x, w) / 4)
+    weights = normal(40, *weight) + 1j * normal(40, *weight, seed=1)
+    assert "dot_general" not in primitives(assert_rolls(fn, normal(*state) + 0j, weights))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(16, jnp.float32), (4, jnp.bfloat16), (4, jnp.int32)])
+def test_other_products_are_kept(width, dtype):
+    def fn(x, weights):
+        for weight in weights:
+            x = x @ weight
+        return x
+
+    weights = jnp.ones((60, width, width), dtype)
+    assert {"scan", "dot_general"} <= set(primitives(rolled_jaxpr(fn, weights[0], weights)))
+
+
+@jax.jit
+def convolve(x, kernel):
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", rhs_dilation=(1, 2), feature_group_count=2)
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda fn: fn,
+        lambda fn: jax.grad(lambda *args: fn(*args).sum(), (0, 1)),
+        lambda fn: lambda x, w: jax.jvp(jax.vmap(fn, (0, None)), (x[None], w), (x[None], w)),
+    ],
+)
+def test_convolutions_and_their_derivatives_are_in_the_order_of_the_library(around):
+    fn, args = chain(convolve), (normal(2, 4, 5, 6), normal(16, 4, 2, 3, 2) / 3)
+    lowered = jax.jit(around(reroll.roll(jax.checkpoint(fn), optimize="compile"))).lower(*args)
+    assert_same(lowered.compile()(*args), jax.jit(around(fn))(*args), tolerance=1e-4)
+    orders = set(re.findall(r"convolution.*dim_numbers = (.*?), window", lowered.as_text()))
+    assert "while" in lowered.as_text()
+    assert orders == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
+
+
+@pytest.mark.parametrize(("width", "threaded"), [(100, False), (200_000, True)])
+def test_a_loop_with_much_work_in_an_iteration_is_not_confined_to_one_thread(width, threaded):
+    fn, args = chain(jnp.add), (normal(width), np.linspace(0, 1, 40, dtype=np.float32))
+    assert_rolls(fn, *args)
+    compiled = reroll.jit(fn, cache=False).lower(*args).compile().as_text()
+    assert ("sort" in compiled) == threaded
+    assert not (threaded and "xla_cpu_small_call" in compiled)
