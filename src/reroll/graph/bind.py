@@ -22,3 +22,8 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed_params: Any) -> list[
     with in_place_of(eqn):
         results = eqn.primitive.bind(*operands, **params)
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def avals_of(eqn: JaxprEqn) -> list[Any]:
+    """The types of the operands, then those of the results."""
+    return [atom.aval for atom in (*eqn.invars, *eqn.outvars)]

@@ -105,7 +105,7 @@ class _Reader:
         for position, atom in enumerate(atoms):
             if isinstance(atom, Literal):
                 self.values[body, index, position] = atom.val
-                self.holds_user_data |= bool(atom.aval.shape)
+                self.holds_user_data |= bool(getattr(atom.val, "ndim", 0))
                 self.tokens.append(atom.aval)
             else:
                 self.tokens.append(numbers[atom])

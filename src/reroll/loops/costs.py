@@ -9,6 +9,8 @@ import jax
 from reroll import _jax
 from reroll.loops.ops import Load
 
+PASSES_TO_STORE = 3  # over an array with a row for each iteration: to clear, to write and to read it
+
 
 @dataclass(frozen=True)
 class Costs:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from reroll.loops.costs import Costs
+from reroll.loops.costs import PASSES_TO_STORE, Costs
 from reroll.loops.dataflow import Graph
 from reroll.loops.ops import Load, Select
 from reroll.loops.plan import Carried, Invariant, Loop, Rolled, Step, is_join
@@ -15,7 +15,7 @@ from reroll.options import Optimize
 CALLS_TO_PAY_FOR = 1000  # a slower loop must save the compile time that this many calls lose
 _LARGEST_FUSION = 6000  # equations
 _EQUATIONS_TO_MOVE = 3  # a value in or out of an iteration
-_WORTH_THREADS = 2e-4  # seconds of work in one iteration
+_WORTH_THREADS = 1e-4  # seconds of work in one iteration
 _CHAIN_SLOWDOWN = 1.5  # fused into one kernel, each step of a recurrence waits for the one before
 
 
@@ -55,6 +55,7 @@ def as_rolled(graph: Graph, step: Rolled, setting: Setting) -> Seconds:
         running = len(step.members) * (
             work + _moved(step) * costs.equation + (costs.iteration + traffic) / step.unroll
         )
+        running += _collecting_seconds(step, costs)
     else:
         counts = collections.Counter(map(graph.ops.__getitem__, step.nodes))
         running = sum(
@@ -110,8 +111,29 @@ def _iteration_seconds(loop: Loop, costs: Costs) -> tuple[float, float]:
     """The work of one iteration, and the traffic of its carry, which partial unrolling would divide."""
     body = loop.body
     load = Load.total([body.ops[node].load for node in body.nodes])
-    # Unrolled, a fully fusible body keeps its carry in registers.
-    return costs.seconds(load, looped=True), 0 if load.kernels else _carried_bytes(loop) * costs.copied_byte
+    return costs.seconds(load, looped=True), _is_pointwise(loop) * _carried_bytes(loop) * costs.copied_byte
+
+
+def _collecting_seconds(loop: Loop, costs: Costs) -> float:
+    """Rows of a big result are cleared, written and copied out again, which cheap work does not hide."""
+    body = loop.body
+    nbytes = sum(body.types[value].nbytes * (len(kept.values) - 1) for value, kept in loop.kept.items())
+    hidden = nbytes <= costs.batch_bytes or any(body.ops[node].load.calls for node in body.nodes)
+    return 0 if hidden else PASSES_TO_STORE * nbytes * costs.copied_byte
+
+
+def _is_pointwise(loop: Loop) -> bool:
+    """Whether, unrolled, its carry would stay in registers.
+
+    Where elements move, fused iterations recompute each other's results, which grows exponentially.
+    """
+    body = loop.body
+    given = {value for value, feed in loop.feeds.items() if not isinstance(feed, Carried)}
+    return not any(
+        body.ops[node].load.kernels
+        or (body.ops[node].load.shuffles and not given.issuperset(body.args[node]))
+        for node in body.nodes
+    )
 
 
 def unroll_factor(loop: Loop, setting: Setting) -> int:
@@ -138,6 +160,7 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
 
 def needs_threads(loop: Loop, costs: Costs) -> bool:
     """Whether XLA would wrongly compile a scan as one single-threaded kernel."""
-    load = Load.total([loop.body.ops[node].load for node in loop.body.nodes])
-    big = load.largest >= costs.threaded_bytes and load.work * costs.work >= _WORTH_THREADS
-    return big and not load.calls
+    loads = [loop.body.ops[node].load for node in loop.body.nodes]
+    load, moved = Load.total(loads), sum(load.largest for load in loads if load.shuffles)
+    seconds = load.work * costs.work + moved * costs.copied_byte
+    return load.largest >= costs.threaded_bytes and seconds >= _WORTH_THREADS and not load.calls

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from reroll.loops.costs import PASSES_TO_STORE
 from reroll.loops.dataflow import NOBODY, Graph
 from reroll.loops.estimate import Setting, as_rolled, as_traced, runs_cold
 from reroll.loops.plan import Rolled, columns, used_apart
@@ -100,7 +101,8 @@ def balance_of(offers: Sequence[Offer], setting: Setting, versus_neighbours: boo
             (offer.gives, costs.compile_picking, costs.compile_stacking),
         ):
             for other, flow in flows.items():
-                seconds = flow.nbytes * costs.copied_byte + flow.count * costs.equation
+                passes = PASSES_TO_STORE if flow.nbytes > costs.batch_bytes else 1
+                seconds = passes * flow.nbytes * costs.copied_byte + flow.count * costs.equation
                 if other is None or other.declined:
                     balance.saved -= flow.count * apart
                     balance.extra += seconds

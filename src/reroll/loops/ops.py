@@ -36,9 +36,10 @@ class Load:
     kernels: float = 0  # launches that XLA cannot fuse away
     work: float = 0  # in units of one addition of one element
     largest: int = 0  # bytes of its biggest result or intermediate
-    products: bool = False  # whether it has a matrix product
+    products: bool = False  # whether it has a matrix product that a batch would make one big one
     singular: bool = False  # whether its slope can be infinite
     calls: float = 0  # those of the launches that go to a library
+    shuffles: bool = False  # whether it moves elements to other positions
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -50,6 +51,7 @@ class Load:
             any(load.products for load in loads),
             any(load.singular for load in loads),
             times * sum(load.calls for load in loads),
+            any(load.shuffles for load in loads),
         )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reroll.loops.choose import TOO_SHORT, choose
+from reroll.loops.choose import TOO_SHORT, TRADE, choose
 from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph, Site
 from reroll.loops.estimate import Setting, burden, compile_seconds, needs_threads, unroll_factor
 from reroll.loops.find import schedule
@@ -37,8 +37,11 @@ class Planner:
         return _in_order(self.graph, steps)
 
     def _note(self, nodes: Sequence[int], reason: str) -> None:
+        """Keep a site's first objection: later ones often only follow from it."""
         for family in dict.fromkeys(map(self.graph.families.__getitem__, nodes)):
-            self.notes[family.site] = reason
+            earlier = self.notes.get(family.site, TOO_SHORT)
+            if earlier == TOO_SHORT or earlier.startswith(TRADE) or reason.startswith(TRADE):
+                self.notes[family.site] = reason
 
     def _propose(self, nodes: Sequence[int], depth: int) -> list[Step]:
         counts = collections.Counter(map(self.graph.families.__getitem__, nodes))
@@ -157,7 +160,7 @@ class Planner:
         rows = table[odd[early].max(initial=-1) + 1 : odd[~early].min(initial=len(table))]
         if not odd.size or 4 * len(rows) < 3 * len(table) or self.setting.optimize == "compile":
             return draft.loop
-        peeled = np.setdiff1d(table, [NOBODY, *rows.ravel()]).tolist()
+        peeled = np.setdiff1d(table[table != NOBODY], rows).tolist()
         spare = burden(draft.loop, self.setting) - compile_seconds(self.graph, peeled, self.setting.costs)
         simpler = self._draft(rows[:, (rows != NOBODY).any(axis=0)]) if spare > 0 else None
         return simpler.loop if simpler and burden(simpler.loop, self.setting) < spare else draft.loop

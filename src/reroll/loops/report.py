@@ -30,6 +30,7 @@ class _Tally:
     after: int = 0
     computes: bool = False
     unroll: int = 1
+    notes: list[str] = field(default_factory=list)  # the planner's, earliest first
     forms: Counter[Form] = field(default_factory=Counter)  # equations before, by what became of them
     sizes: dict[bool, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))  # of its families
     variants: dict[tuple[Site, str], list[Op]] = field(default_factory=lambda: defaultdict(list))
@@ -60,10 +61,12 @@ def decisions(graph: Graph, steps: Sequence[Step], notes: dict[Site, str]) -> li
             tally.sizes[direct][family.traced] += family.traced > 1
             tally.computes |= RULES.get(op.name, OPAQUE).work >= 1 and not isinstance(op, Windowed)
     _count_steps(graph, steps, {site: tallies[place] for site, (place, _) in places.items()})
-    made = (
-        (place, _decision(place, tally, notes), tally) for place, tally in tallies.items() if tally.before
-    )
-    return sorted((item[1] for item in made if _is_worth_telling(*item)), key=lambda decision: decision.place)
+    for site, note in notes.items():
+        if site in places:
+            tallies[places[site][0]].notes.append(note)
+    made = ((place, _decision(place, tally), tally) for place, tally in tallies.items() if tally.before)
+    told = (decision for place, decision, tally in made if _is_worth_telling(place, decision, tally))
+    return sorted(told, key=lambda decision: decision.place)
 
 
 def _is_worth_telling(where: LoopPlace, decision: LoopDecision, tally: _Tally) -> bool:
@@ -98,8 +101,8 @@ def _count_steps(
         count(graph.families[nodes[0]], form, size * len(nodes), size)
 
 
-def _decision(where: LoopPlace, tally: _Tally, notes: dict[Site, str]) -> LoopDecision:
-    noted = [notes[site] for site, _ in tally.variants if site in notes]
+def _decision(where: LoopPlace, tally: _Tally) -> LoopDecision:
+    noted = tally.notes
     rolled = [form for form in _DONE if tally.forms[form]]
     trips, (ragged, variants) = tally.trips, _changing_shape(tally)
     form: Form = "unrolled"

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from jax.extend.core import JaxprEqn
 
+from reroll.graph.bind import avals_of
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -14,18 +16,20 @@ class Rule:
     fusible: bool = False  # XLA computes it inside its consumer's kernel
     work: float = 1.0  # per element, in units of one addition
     library: bool = False  # XLA calls a routine for it, and generates no code
+    shuffles: bool = False  # it moves elements to other positions
 
 
 OPAQUE = Rule(library=True)
 TINY_PRODUCT = 1024  # multiplications, up to which a matrix product is not worth a call to a library
 
-_MOVES = """broadcast_in_dim reshape squeeze transpose rev copy stop_gradient name slice dynamic_slice
-    concatenate stack split unstack pad iota tile real imag complex conj bitcast_convert_type pvary"""
+_VIEWS = """broadcast_in_dim reshape squeeze copy stop_gradient name iota real imag complex conj
+    bitcast_convert_type pvary"""
+_SHUFFLES = "transpose rev slice dynamic_slice concatenate stack split unstack pad tile"
 _ARITHMETIC = """add add_any sub mul neg abs sign max min clamp select_n square integer_pow floor ceil round
     and or xor not shift_left shift_right_logical shift_right_arithmetic population_count clz eq ne lt le
     gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square"""
 _FUNCTIONS = """div rem sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan
-    atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e gather"""
+    atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e"""
 _KERNELS = """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor
     cumsum cumprod cummax cummin cumlogsumexp reduce_window_sum reduce_window_max reduce_window_min
     dot_general dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"""
@@ -36,7 +40,9 @@ _RANDOM = "random_seed random_split random_fold_in random_bits threefry2x32"
 _KEY_MOVES = "random_wrap random_unwrap random_clone"
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(f"{_MOVES} {_KEY_MOVES}".split(), Rule(pure=True, fusible=True, work=0.2)),
+    **dict.fromkeys(f"{_VIEWS} {_KEY_MOVES}".split(), Rule(pure=True, fusible=True, work=0.2)),
+    **dict.fromkeys(_SHUFFLES.split(), Rule(pure=True, fusible=True, work=0.2, shuffles=True)),
+    "gather": Rule(pure=True, fusible=True, work=30, shuffles=True),
     **dict.fromkeys(_ARITHMETIC.split(), Rule(pure=True, fusible=True)),
     **dict.fromkeys(_FUNCTIONS.split(), Rule(pure=True, fusible=True, work=30)),
     **dict.fromkeys(_KERNELS.split(), Rule(pure=True, work=2)),
@@ -64,6 +70,6 @@ SUMS = frozenset({"add", "add_any", "sub"})
 def multiplications(product: JaxprEqn) -> int:
     """How many a `dot_general` makes, or 0 if its shapes are symbolic."""
     (summed, _), _ = product.params["dimension_numbers"]
-    left, result = (atom.aval for atom in (product.invars[0], product.outvars[0]))
+    left, _, result = avals_of(product)
     count = math.prod(result.shape) * math.prod(left.shape[axis] for axis in summed)
     return count if isinstance(count, int) else 0

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from reroll.graph.bind import avals_of
 from reroll.loops.rules import TINY_PRODUCT, multiplications
 
 # Narrower types are multiplied and added at a higher precision by a product.
@@ -19,7 +20,7 @@ _DTYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex12
 def is_tiny_product(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "dot_general" or not 0 < multiplications(eqn) <= TINY_PRODUCT:
         return False
-    left, right, result = avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    left, right, result = avals = avals_of(eqn)
     precision = eqn.params["precision"]
     return (
         left.dtype == right.dtype == result.dtype
@@ -31,7 +32,7 @@ def is_tiny_product(eqn: JaxprEqn) -> bool:
 
 def multiply_and_sum(eqn: JaxprEqn, left: Any, right: Any) -> Any:
     (left_summed, right_summed), (left_batch, right_batch) = eqn.params["dimension_numbers"]
-    result = eqn.outvars[0].aval
+    *_, result = avals_of(eqn)
     # The terms have the summed axes, then those of the result: batch, the left's own, the right's own.
     shape = (*[left.shape[axis] for axis in left_summed], *result.shape)
     shared = len(left_summed) + len(left_batch)

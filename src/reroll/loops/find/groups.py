@@ -11,14 +11,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from reroll.loops.costs import Costs
+from reroll.loops.costs import PASSES_TO_STORE, Costs
 from reroll.loops.dataflow import FEWEST_REPEATS, Graph
 from reroll.loops.find.components import strong_components
 from reroll.loops.ops import Read, Write
+from reroll.loops.rules import SUMS
 
 _MOST_IN_CHAIN = 4  # families
 _BUSY = 0.5  # kernel launches
-_PASSES = 3  # over an array that holds a value of each iteration: to clear, to write and to read it
 _NEAREST = 16  # tracks that are tried for a unit, which keeps the search linear
 
 
@@ -44,6 +44,7 @@ class _Unit:
     wide: bool = False  # fills the vector lanes and fuses, so it costs no more inside a loop
     bulky: bool = False  # storing its results for all iterations costs more than batching saves
     is_chain: bool = False  # only accumulates, or fills an array: better outside the loop that feeds it
+    is_sum: bool = False
     needs_loop: bool = False
     track: "_Track | None" = None
     level: float = 0
@@ -63,6 +64,7 @@ class _Track:
 
     first: _Unit
     heavy: bool
+    only_sums: bool = True
 
     def overlap(self, unit: _Unit) -> float:
         own = self.first
@@ -146,16 +148,17 @@ def _weigh(unit: _Unit, graph: Graph, nodes: Sequence[int], costs: Costs, reside
                 op.load.kernels > 0 and costs.too_big_to_batch(made, len(family))
             )
     load = op.load
+    unit.is_sum = all(graph.ops[nodes[family[0]]].name in SUMS for family in unit.families)
     unit.needs_loop = unit.recurrent or unit.heavy or not op.pure
     launch = _BUSY * costs.kernel if load.calls else costs.looped_kernel
     if load.products:
         # One big product is far faster than many small ones, unless it is mostly a matter of storing them.
-        stored = _PASSES * made * costs.copied_byte
-        unit.bulky = made > _PASSES * read and stored > launch
+        stored = PASSES_TO_STORE * made * costs.copied_byte
+        unit.bulky = made > PASSES_TO_STORE * read and stored > launch
     else:
         unit.busy = load.kernels > 0 and load.work * costs.work > launch
         unit.wide = not load.kernels and load.largest >= costs.vector_bytes
-        unit.bulky = unit.wide and made * unit.count > _PASSES * costs.cached_bytes
+        unit.bulky = unit.wide and made * unit.count > PASSES_TO_STORE * costs.cached_bytes
 
 
 def _assign_tracks(repeated: list[_Unit]) -> None:
@@ -170,11 +173,14 @@ def _assign_tracks(repeated: list[_Unit]) -> None:
                 unit.track = _Track(unit, unit.large)
                 for listed in () if unit.is_chain else (tracks, running):
                     listed.append(unit.track)
+            unit.track.only_sums &= unit.is_sum
     starts = [track.first.start for track in tracks]
     for unit in by_start:
         if not unit.needs_loop and (unit.large or unit.busy):
             near = bisect.bisect(starts, unit.start)
-            unit.track = _join(tracks[max(near - _NEAREST, 0) : near + _NEAREST], unit)
+            # A batch is spread over the cores. Only a lack of room is a reason to give that up for a sum.
+            nearest = tracks[max(near - _NEAREST, 0) : near + _NEAREST]
+            unit.track = _join([track for track in nearest if unit.large or not track.only_sums], unit)
 
 
 def _join(tracks: list[_Track], unit: _Unit) -> _Track | None:

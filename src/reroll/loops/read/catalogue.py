@@ -16,7 +16,7 @@ from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import INDEX
 from reroll.loops.ops import Load, Primitive, Type
 from reroll.loops.read.identity import Identities
-from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR, TINY_PRODUCT, multiplications
+from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR, TINY_PRODUCT, Rule, multiplications
 
 # Their parameters hold no floats or closures, so `==` compares them exactly.
 _PLAIN_PARAMS = frozenset({*RULES, "jit"}) - {"gather"}
@@ -113,10 +113,7 @@ class Catalogue:
             parts = [Load(1, 0, 0, largest), *[body.load for body in bodies]]
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:
-            work = rule.work * _elements(eqn, (*results, *operands), operands)
-            is_product = name == "dot_general"
-            library = rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT)
-            load = Load(1, not rule.fusible, work, largest, is_product, name in SINGULAR, library)
+            load = _load_of(eqn, rule, operands, results)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
         return Primitive(name, results, load, pure, bool(eqn.effects))
@@ -182,6 +179,19 @@ def _without_repeats(inner: list[Inner]) -> tuple[tuple[Inner, ...], tuple[int, 
 def _batches_exactly(kind: Type) -> bool:
     """Only threefry keys give the same numbers under `vmap`."""
     return kind.stackable and (not kind.holds(jax.dtypes.extended) or str(kind.aval.dtype) == "key<fry>")
+
+
+def _load_of(eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
+    is_product = eqn.primitive.name == "dot_general"
+    return Load(
+        kernels=not rule.fusible,
+        calls=rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT),
+        work=rule.work * _elements(eqn, (*results, *operands), operands),
+        largest=max((kind.nbytes for kind in results), default=0),
+        products=is_product and not eqn.params["dimension_numbers"][1][0],
+        singular=eqn.primitive.name in SINGULAR,
+        shuffles=rule.shuffles,
+    )
 
 
 def _elements(eqn: JaxprEqn, kinds: Sequence[Type], operands: Sequence[Type]) -> float:

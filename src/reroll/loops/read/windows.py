@@ -25,7 +25,7 @@ def _op(reader: "Reader", cls: Any, array: Type, sizes: Shape, result: Type, det
         axes = tuple(axis for axis, size in enumerate(sizes) if size != array.shape[axis])
         elements = math.prod(sizes)
         nbytes = array.nbytes if cls is Pad else elements * array.aval.dtype.itemsize
-        load = Load(1, 1 if cls is Write else 0, elements, nbytes)
+        load = Load(1, 1 if cls is Write else 0, elements, nbytes, shuffles=True)
         extra = () if cls is Pad else (detail,)
         op = cls(cls.__name__.lower(), (result,), load, True, False, sizes, axes, *extra)
         reader.made[identity] = op
