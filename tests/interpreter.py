@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from reroll import _jax
@@ -11,11 +12,55 @@ _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _COMPILED = ("_uniform", "remainder")  # long, and the same in every program
 
 
+def _broadcast(x, *, shape, broadcast_dimensions, **_):
+    sizes = dict(zip(broadcast_dimensions, x.shape))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _block(starts, sizes, shape):
+    lows = np.clip(starts, 0, np.subtract(shape, sizes))
+    return tuple(slice(low, low + size) for low, size in zip(lows, sizes))
+
+
+def _updated(x, update, *starts):
+    result = x.copy()
+    result[_block(starts, update.shape, x.shape)] = update
+    return result
+
+
+# NumPy gives the same bits for these, and need not compile each new shape.
+_EXACT = {
+    "add": lambda x, y: x + y,
+    "add_any": lambda x, y: x + y,
+    "sub": lambda x, y: x - y,
+    "neg": np.negative,
+    "mul": lambda x, y, **_: x * y,
+    "select_n": lambda which, *cases: np.choose(which, cases),
+    "stop_gradient": lambda x: x,
+    "broadcast_in_dim": _broadcast,
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(
+        new_sizes
+    ),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "slice": lambda x, start_indices, limit_indices, strides: x[
+        tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))
+    ],
+    "dynamic_slice": lambda x, *starts, slice_sizes: x[_block(starts, slice_sizes, x.shape)],
+    "dynamic_update_slice": _updated,
+}
+
+
 def interpreted(fn):
     def run(*args):
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         results = evaluate(jaxpr, jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_jax.as_weak_as, results, jaxpr.out_avals))
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), map(_jax.as_weak_as, jax.device_put(results), jaxpr.out_avals)
+        )
 
     return run
 
@@ -46,15 +91,27 @@ def _apply(eqn, args):
         while evaluate(params["cond_jaxpr"], args[: split[0]] + state)[0]:
             state = evaluate(params["body_jaxpr"], args[split[0] : split[1]] + state)
         return state
+    args = [arg if _is_key(arg) else np.asarray(arg, atom.aval.dtype) for arg, atom in zip(args, eqn.invars)]
+    if name in _EXACT and not _is_key(eqn.outvars[0].aval):
+        with np.errstate(all="ignore"):
+            return [np.asarray(_EXACT[name](*args, **params))]
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
     return results if eqn.primitive.multiple_results else [results]
 
 
 def _scan(eqn, args):
     consts, carries = _jax.scan_arity(eqn)
-    state, scanned = args[consts : consts + carries], [jnp.unstack(xs) for xs in args[consts + carries :]]
+    state, scanned = args[consts : consts + carries], list(map(_on_host, args[consts + carries :]))
     collected = [None] * eqn.params["length"]
     for i in range(len(collected))[:: -1 if eqn.params["reverse"] else 1]:
         results = evaluate(eqn.params["jaxpr"], args[:consts] + state + [rows[i] for rows in scanned])
         state, collected[i] = results[:carries], results[carries:]
-    return state + [jnp.stack(rows) for rows in zip(*collected)]
+    return state + [(jnp if _is_key(rows[0]) else np).stack(rows) for rows in zip(*collected)]
+
+
+def _is_key(array):
+    return jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
+
+
+def _on_host(array):
+    return array if _is_key(array) else np.asarray(array)

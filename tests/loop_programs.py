@@ -1,5 +1,6 @@
 """Random loop programs: a loop shape, a few statements, near-misses, and a transformation around it all."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -26,6 +27,10 @@ class State:
     layers: list
     history: list
     collected: list
+
+    @functools.cached_property
+    def pieces(self):
+        return jnp.split(self.xs, MOST_TRIPS)
 
 
 def _scaled_gradient(scale):
@@ -104,6 +109,10 @@ STATEMENTS = {
     "look back": _assign(a=lambda s, i: 0.4 * s.a + 0.4 * s.history[max(len(s.history) - 3, 0)]),
     "look far back": _assign(b=lambda s, i: 0.4 * s.b + 0.4 * s.history[len(s.history) // 2]),
     "product": _assign(a=lambda s, i: jnp.tanh(s.a @ s.w / 2)),
+    "matrices": _assign(w=lambda s, i: jnp.tanh(s.w @ jnp.outer(s.a, s.xs[i]) + s.w.T / 2)),
+    "convolution": _assign(b=lambda s, i: jnp.tanh(jnp.convolve(s.b, s.xs[i], "same"))),
+    "lookup": _assign(a=lambda s, i: 0.5 * s.a + s.xs[(s.xs[i, 0] * 60).astype(int)]),
+    "piece": _assign(b=lambda s, i: 0.5 * s.b + s.pieces[i].sum(axis=0)),
     "layer": _assign(b=lambda s, i: jnp.tanh(s.b * s.layers[i])),
     "sum": _assign(total=lambda s, i: s.total + jnp.sum(s.xs[i] ** 2)),
     "maximum": _assign(total=lambda s, i: jnp.maximum(s.total, jnp.floor(s.xs[i, 0]) + s.w[0, 0])),
@@ -201,7 +210,7 @@ class Program:
             elif is_odd and self.near_miss:
                 NEAR_MISSES[self.near_miss](s, i)
             s.history.append(s.a)
-        smooth = s.a, s.b, s.total + a[0], s.wave.real, s.table, JOINS[self.join](s.collected)
+        smooth = s.a, s.b, s.total + a[0], s.wave.real, s.w, s.table, JOINS[self.join](s.collected)
         return smooth, (s.count, s.key, jnp.array(signs))
 
     def transformed(self, jit):
