@@ -113,6 +113,7 @@ STATEMENTS = {
     "convolution": _assign(b=lambda s, i: jnp.tanh(jnp.convolve(s.b, s.xs[i], "same"))),
     "lookup": _assign(a=lambda s, i: 0.5 * s.a + s.xs[(s.xs[i, 0] * 60).astype(int)]),
     "piece": _assign(b=lambda s, i: 0.5 * s.b + s.pieces[i].sum(axis=0)),
+    "shift": _assign(w=lambda s, i: jnp.sin(jnp.roll(s.w, (i, i // 2), (0, 1)) + jnp.roll(s.xs[i], 1))),
     "layer": _assign(b=lambda s, i: jnp.tanh(s.b * s.layers[i])),
     "sum": _assign(total=lambda s, i: s.total + jnp.sum(s.xs[i] ** 2)),
     "maximum": _assign(total=lambda s, i: jnp.maximum(s.total, jnp.floor(s.xs[i, 0]) + s.w[0, 0])),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -270,3 +271,77 @@ def test_an_elementwise_recurrence_rolls_by_default_at_any_width(size):
         return x
 
     assert reroll.explain(fn, jnp.ones(size)).loops[0].form == "scan"
+
+
+def arrays_in(jaxpr):
+    nested = [shape for eqn in jaxpr.eqns for body in bodies_of(eqn) for shape in arrays_in(body)]
+    return [var.aval.shape for eqn in jaxpr.eqns for var in eqn.outvars] + nested
+
+
+def test_the_gradient_of_a_lookup_is_added_in_place():
+    def loss(table, tokens):
+        h = table[0]
+        for token in tokens:
+            h = jnp.tanh(h * table[token])
+        return h.sum()
+
+    tokens = np.random.default_rng(0).integers(-60, 60, N, dtype=np.int32)  # some are out of range
+    jaxpr = assert_rolls(jax.grad(loss), 1 + normal(50, 3) / 9, tokens)
+    assert max(map(math.prod, arrays_in(jaxpr))) < N * 50
+
+
+def test_a_value_that_escapes_once_is_not_collected():
+    def fn(h):
+        for i in range(N):
+            h = jnp.sin(h) + 0.1
+            if i == 20:
+                middle = h
+        return middle, h
+
+    assert max(map(math.prod, arrays_in(assert_rolls(fn, normal(3))))) == 3
+
+
+def test_odd_first_iterations_are_peeled_where_that_simplifies_the_body():
+    def clenshaw(coefficients, t):
+        def series(t):
+            one = two = jnp.zeros_like(t)
+            for coefficient in coefficients:
+                one, two = coefficient + 2 * t * one - two, one
+            return one
+
+        return jax.jvp(series, (t,), (t,))
+
+    jaxpr = assert_rolls(clenshaw, normal(2 * N), np.linspace(-0.9, 0.9, 512, dtype=np.float32))
+    assert "sub" in scan_bodies(jaxpr)
+    assert "select_n" not in scan_bodies(jaxpr)
+
+
+def test_bulky_work_stays_in_the_loop_that_uses_it():
+    def blur(image):
+        result = 0
+        for i in range(N):
+            result += jnp.exp(image[i : i + 64])
+        return result
+
+    assert max(map(math.prod, arrays_in(assert_rolls(blur, normal(N + 64, 64))))) == 64 * 64
+
+
+def test_a_stencil_is_never_partly_unrolled():
+    def spread(x):
+        for _ in range(N):
+            x = (x + x.T) / 3
+        return x
+
+    jaxpr = rolled_jaxpr(spread, jnp.ones((128, 128)))
+    assert [eqn.params["unroll"] for eqn in jaxpr.eqns if eqn.primitive.name == "scan"] == [1]
+
+
+def test_both_runs_inside_a_checkpoint_roll():
+    @jax.checkpoint
+    def loss(h):
+        for i in range(N):
+            h = jnp.sin(h * i / N) * h
+        return h.sum()
+
+    jaxpr = assert_rolls(jax.grad(loss), normal(3))
+    assert primitives(jaxpr).count("scan") == 2

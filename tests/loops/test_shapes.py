@@ -109,6 +109,14 @@ def sliding(xs):
     return jnp.stack([xs[i : i + 5].max(axis=0) for i in range(N - 4)], axis=1)
 
 
+def shifts(xs):
+    return jnp.stack([jnp.mean(xs * jnp.roll(xs, (lag, -lag // 3), (0, 1))) for lag in range(N)])
+
+
+def pieces(xs):
+    return jnp.concatenate([jnp.tanh(piece @ piece.T) for piece in jnp.split(xs, N // 2)], axis=1)
+
+
 def recursion(xs, i=0):
     return xs[0] if i == N else jnp.sin(recursion(xs, i + 1) + xs[i])
 
@@ -131,7 +139,7 @@ def custom_rules(xs):
 
 KINDS = [
     *(carry, looks_back, seasonal, rotates, every_third, special_ends, escapes, substitution, ensemble),
-    *(cells, table, series, sliding, recursion, varying_inside_bodies, custom_rules),
+    *(cells, table, series, sliding, shifts, pieces, recursion, varying_inside_bodies, custom_rules),
 ]
 
 

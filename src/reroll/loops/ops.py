@@ -106,6 +106,11 @@ class Power(Op):
 
 
 @dataclass(eq=False, slots=True)
+class Rotate(Op):
+    """`jnp.roll`, with an operand for each axis: the position that comes first in the result."""
+
+
+@dataclass(eq=False, slots=True)
 class Select(Op):
     """`operands[1 + operands[0]]`."""
 

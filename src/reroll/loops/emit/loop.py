@@ -16,7 +16,7 @@ from reroll.loops.dataflow import NOBODY
 from reroll.loops.emit.bundles import Bundle, Bundler
 from reroll.loops.emit.store import Rows, Store, over_rows, row_at, zeros
 from reroll.loops.emit.streams import Stream, Streams
-from reroll.loops.plan import Carried, Invariant, Kept, Loop, PerIteration, Recalled, Step
+from reroll.loops.plan import Carried, Invariant, Loop, PerIteration, Recalled, Step
 
 RunSteps = Callable[[Sequence[Step], Store], None]
 _MOST_COLLECTED_IN_VAIN = 1 << 16  # bytes
@@ -102,8 +102,8 @@ class _LoopEmitter:
     def _buffers(self) -> list[_Buffer]:
         recalls, everywhere = self._fed_by(Recalled), np.ones(self.trips, bool)
         sources = dict.fromkeys(feed.source for feed in recalls.values())
-        for source, kept in self._unfinished().items():
-            sparse = 1 < len(kept.values) <= self.trips // 2 and not self.loop.batched
+        for source, iterations in self._unfinished().items():
+            sparse = 1 < len(iterations) <= self.trips // 2 and not self.loop.batched
             if sparse and self.trips * self.loop.body.types[source].nbytes > _MOST_COLLECTED_IN_VAIN:
                 sources[source] = None
         buffers = []
@@ -125,23 +125,23 @@ class _LoopEmitter:
         buffered = {buffer.source for buffer in self.buffers}
         once: dict[int, list[int]] = collections.defaultdict(list)
         collected = list[int]()
-        for source, kept in self._unfinished().items():
+        for source, iterations in self._unfinished().items():
             if source not in buffered:
-                is_single = len(kept.values) == 1 and not self.loop.batched
-                (once[int(kept.iterations[0])] if is_single else collected).append(source)
+                is_single = len(iterations) == 1 and not self.loop.batched
+                (once[iterations[0]] if is_single else collected).append(source)
         for iteration, sources in once.items():
             for bundle in self.bundler.bundle(sources, self.bundler.by_maker):
                 self.carries.append(_Carry([], bundle, self._zeros(bundle), iteration))
         return self.bundler.bundle(collected, self.bundler.by_maker)
 
-    def _unfinished(self) -> dict[int, Kept]:
-        """What escapes, less what the carries end up holding anyway."""
-        final = self._final_values()
-        return {
-            source: kept
-            for source, kept in self.loop.kept.items()
-            if not all((source, row) in final for row in kept.iterations.tolist())
+    def _unfinished(self) -> dict[int, list[int]]:
+        """The iterations on which each value escapes, less those that the carries end up holding anyway."""
+        final, kept = self._final_values(), self.loop.kept
+        rows = {
+            source: [t for t in kept[source].iterations.tolist() if (source, t) not in final]
+            for source in kept
         }
+        return {source: iterations for source, iterations in rows.items() if iterations}
 
     def _final_values(self) -> dict[tuple[int, int], tuple[int, int]]:
         """For each (source, iteration) that the carries end up holding: which carry, and where in it."""

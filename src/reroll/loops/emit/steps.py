@@ -19,7 +19,7 @@ from reroll.loops.emit import arithmetic, products, windows
 from reroll.loops.emit.convolutions import with_looped_convolutions
 from reroll.loops.emit.loop import emit_loop
 from reroll.loops.emit.store import Store, over_rows
-from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Select, Windowed, Write
+from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Rotate, Select, Windowed, Write
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
 from reroll.loops.read.catalogue import Catalogue
 
@@ -113,6 +113,8 @@ class Emitter:
                     return [lax.integer_pow(operands[0], int(operands[1]))]
                 case Power():
                     return [arithmetic.power(op.bits, *operands)]
+                case Rotate():
+                    return [windows.rotate(*operands)]
                 case Select():
                     return [select(*operands)]
                 case Guard():

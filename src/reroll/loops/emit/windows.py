@@ -64,6 +64,16 @@ def apply_window(op: Windowed, operands: Sequence[Any]) -> Any:
             return _store_block("set", zeros(op.results[0].aval), array, corner)
 
 
+def rotate(array: Any, *starts: Any) -> Any:
+    for axis, (start, size) in enumerate(zip(starts, array.shape)):
+        if not _is_static([start]):
+            twice = lax.concatenate([array, array], axis)
+            array = lax.dynamic_slice_in_dim(twice, start, size, axis, allow_negative_indices=False)
+        elif start:
+            array = jnp.roll(array, -int(start), axis)
+    return array
+
+
 def read_all(store: Store, op: Read, args: Sequence[Sequence[int]]) -> Rows:
     """Many reads of one operation. Blocks on a grid are rows of a reshaped array, and need no gather."""
     arrays, *columns = zip(*args)

@@ -220,12 +220,18 @@ def _absorb_enclosed(units: list[_Unit]) -> None:
 
 
 def _absorb_feeders(units: list[_Unit]) -> None:
-    """Batching wide work that only one loop uses would send its results through memory for nothing."""
+    """Batching bulky work that only one loop uses would send its results through memory for nothing."""
     for unit in reversed(units):
-        if unit.track is None and unit.bulky and len(takers := {other.track for other in unit.after}) == 1:
-            (track,) = takers
-            if track and track.keeps_step_with(unit) and not track.first.is_chain:
-                unit.track = track
+        if unit.track is None and unit.bulky:
+            # The first step of a sum differs from the others, and goes into the loop along with its term.
+            firsts = [
+                other for other in unit.after if other.count == 1 and other.track is None and other.after
+            ]
+            takers = {last for other in unit.after for last in (other.after if other in firsts else [other])}
+            track, *others = {taker.track for taker in takers} or {None}
+            if track and not others and track.keeps_step_with(unit) and not track.first.is_chain:
+                for member in (unit, *firsts):
+                    member.track = track
 
 
 def _assign_levels(units: list[_Unit]) -> None:

@@ -13,10 +13,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll import _jax
 from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Family, Graph
-from reroll.loops.ops import Load, Op, Power
+from reroll.loops.ops import Load, Op, Power, Rotate
 from reroll.loops.read import windows
 from reroll.loops.read.catalogue import Catalogue, Inner, as_constant
 from reroll.loops.read.glance import is_wide_call, passes_residuals_of_a_loop
+from reroll.loops.read.rotations import rotation_of
 from reroll.loops.read.sites import Families
 
 _JOIN_CHUNK = 16  # `jnp.array` joins a long list in a tree of this width
@@ -198,6 +199,22 @@ def _integer_pow(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | 
     return reader.add(op, (args[0], reader.graph.index(exponent)), eqn)
 
 
+def _roll(reader: Reader, eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    if eqn.params["name"] != "_roll_static" or len(args) != 1 or not _jax.is_plain_call(eqn):
+        return None
+    kind, body = reader.graph.types[args[0]], eqn.params["jaxpr"]
+    if not kind.nbytes or not kind.stackable or not kind.aval.sharding.mesh.empty:
+        return None
+    if (Rotate, body) not in reader.made:
+        reader.made[Rotate, body] = rotation_of(body)
+    if (starts := reader.made[Rotate, body]) is None:
+        return None
+    if (Rotate, kind) not in reader.made:
+        load = Load(len(body.eqns) + 1, 0, math.prod(kind.shape) / 2, kind.nbytes, shuffles=True)
+        reader.made[Rotate, kind] = Rotate("roll", (kind,), load)
+    return reader.add(reader.made[Rotate, kind], (args[0], *map(reader.graph.index, starts)), eqn)
+
+
 def _broadcast(eqn: JaxprEqn, array: np.ndarray) -> np.ndarray:
     return np.full(eqn.params["shape"], array)
 
@@ -212,5 +229,6 @@ _SPECIAL: dict[str, Callable[[Reader, JaxprEqn, tuple[int, ...]], Any]] = {
     ),
     "concatenate": _concatenate,
     "integer_pow": _integer_pow,
+    "jit": _roll,
     **windows.READERS,
 }
