@@ -73,6 +73,15 @@ def scanned(trips, steps=1):
     return (lambda xs: lax.scan(body, xs[0], xs)[0]), [jnp.ones((trips, 4))]
 
 
+def reducing(steps):
+    def body(h, _):
+        for _ in range(steps):
+            h = h / jnp.sum(h)
+        return h, None
+
+    return (lambda h: lax.scan(body, h, length=500)[0]), [jnp.ones(64)]
+
+
 def stacking(n):
     return (lambda *rows: jnp.stack(rows)), [jnp.ones(4) + i for i in range(n)]
 
@@ -107,6 +116,7 @@ def main():
         "equation": slopes(lambda steps: scanned(2000, steps), 1, 5, units=3 * 2000)[1],
         "unrolled_equation": unrolled_equation,
         "kernel": slopes(products, 20, 300)[1],
+        "looped_kernel": slopes(reducing, 1, 5, units=500)[1],
         "work": slopes(arithmetic, 1 << 12, 1 << 16, units=5)[1],
         "iteration": slopes(scanned, 1000, 20_000)[1],
         "copied_byte": slopes(copying, 1 << 14, 1 << 19, units=8)[1],

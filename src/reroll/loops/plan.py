@@ -1,11 +1,13 @@
 """The steps that compute a graph. The finder proposes them, the check unrolls them, and they are emitted."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reroll.loops.dataflow import NOBODY, Graph
+from reroll.loops.ops import Load
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +94,21 @@ class Loop:
     @property
     def nodes(self) -> list[int]:
         return self.members[self.members != NOBODY].tolist()
+
+    @functools.cached_property
+    def load(self) -> Load:
+        """That of one iteration."""
+        return Load.total([self.body.ops[node].load for node in self.body.nodes])
+
+    @property
+    def moved(self) -> int:
+        """How many values enter or leave on each iteration."""
+        return len(self.kept) + sum(not isinstance(feed, Invariant) for feed in self.feeds.values())
+
+    @property
+    def carried_bytes(self) -> int:
+        carried = (value for value, feed in self.feeds.items() if isinstance(feed, Carried))
+        return sum(self.body.types[value].nbytes for value in carried)
 
 
 Rolled = Batch | Reduce | Fill | Loop

@@ -9,13 +9,14 @@ import numpy as np
 
 from reroll.loops.choose import TOO_SHORT, TRADE, choose
 from reroll.loops.dataflow import FEWEST_REPEATS, NOBODY, Graph, Site
-from reroll.loops.estimate import Setting, burden, compile_seconds, needs_threads, unroll_factor
+from reroll.loops.estimate import Setting, compile_seconds
 from reroll.loops.find import schedule
 from reroll.loops.find.body import Draft, IrregularError, draft_loop
 from reroll.loops.find.chains import as_chain
 from reroll.loops.find.groups import Group, find_groups
 from reroll.loops.find.parts import Splitter
 from reroll.loops.plan import Batch, Carried, Loop, Recalled, Step
+from reroll.loops.tuning import burden, needs_threads, unroll_factor
 
 _DEEPEST = 4  # times that leftovers are searched again, which keeps the pass linear
 _MOST_PEELED = 3
@@ -132,7 +133,7 @@ class Planner:
     def _in_blocks(self, group: Group, draft: Draft) -> Draft:
         """Where all iterations at once would be too big, put several in each row. They are then batched."""
         loop, costs = draft.loop, self.setting.costs
-        largest = max(loop.body.ops[node].load.largest for node in loop.body.nodes)
+        largest = loop.load.largest
         most = min(costs.block_bytes // max(largest, 1), len(loop.members) // 4)
         worthwhile = group.heavy and 2 * group.independent >= len(group.nodes) and largest < costs.row_bytes
         if not worthwhile or most < _SMALLEST_BLOCK or self.setting.optimize == "compile":

@@ -3,16 +3,39 @@
 JAX traces them as calls that cut and join pieces, whose shapes differ from one shift to the next.
 """
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from reroll import _jax
+from reroll.loops.ops import Load, Rotate
+
+if TYPE_CHECKING:
+    from reroll.loops.read.reader import Reader
 
 _ZERO = -1  # in place of a position, where an array was padded
 Sources = list[np.ndarray]  # for each axis, the position in the input that each element comes from
 
 
-def rotation_of(body: ClosedJaxpr) -> list[int] | None:
+def read_roll(reader: "Reader", eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    if eqn.params["name"] != "_roll_static" or len(args) != 1 or not _jax.is_plain_call(eqn):
+        return None
+    kind, body = reader.graph.types[args[0]], eqn.params["jaxpr"]
+    if not kind.nbytes or not kind.stackable or not kind.aval.sharding.mesh.empty:
+        return None
+    if (Rotate, body) not in reader.made:
+        reader.made[Rotate, body] = _rotation(body)
+    if (starts := reader.made[Rotate, body]) is None:
+        return None
+    if (Rotate, kind) not in reader.made:
+        load = Load(len(body.eqns) + 1, 0, math.prod(kind.shape) / 2, kind.nbytes, shuffles=True)
+        reader.made[Rotate, kind] = Rotate("roll", (kind,), load)
+    return reader.add(reader.made[Rotate, kind], (args[0], *map(reader.graph.index, starts)), eqn)
+
+
+def _rotation(body: ClosedJaxpr) -> list[int] | None:
     """For each axis, the position that comes first in the result. None if `body` is no rotation."""
     jaxpr: Any = body.jaxpr
     if len(jaxpr.invars) != 1 or len(jaxpr.outvars) != 1 or body.consts:
