@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
 
 import reroll
@@ -345,3 +346,22 @@ def test_both_runs_inside_a_checkpoint_roll():
 
     jaxpr = assert_rolls(jax.grad(loss), normal(3))
     assert primitives(jaxpr).count("scan") == 2
+
+
+def test_a_constant_start_beside_a_traced_one_is_clamped():
+    def loss(xs, column):
+        return sum(jnp.sin(lax.dynamic_slice(xs, (i, column), (3, 2))).sum() for i in range(N))
+
+    assert_rolls(jax.grad(loss), normal(N, 2), 0)
+
+
+def test_the_gradient_of_a_long_wave_rolls_although_its_residuals_are_big():
+    def energy(speed, u):
+        v = u * 0
+        for _ in range(N):
+            v = v + speed * (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) - 2 * u)
+            u = u + 0.1 * v
+        return jnp.sum(u * u)
+
+    field = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    assert primitives(rolled_jaxpr(jax.grad(energy), field, field)).count("scan") == 2

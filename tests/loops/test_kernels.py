@@ -33,7 +33,21 @@ def chain(step):
 def test_a_tiny_product_is_done_elementwise(formula, state, weight):
     fn = chain(lambda x, w: jnp.einsum(formula, x, w) / 4)
     weights = normal(40, *weight) + 1j * normal(40, *weight, seed=1)
-    assert "dot_general" not in primitives(assert_rolls(fn, normal(*state) + 0j, weights))
+    args = normal(*state) + 0j, weights
+    assert_rolls(fn, *args)
+    assert "stablehlo.dot_general" not in reroll.jit(fn).lower(*args).as_text()
+
+
+def test_a_tiny_product_is_a_product_again_when_vmap_makes_it_big():
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda xs, ws: jax.vmap(fn, (0, None))(xs, ws).sum(), (0, 1)))
+
+    fn, args = chain(jnp.dot), (normal(100, 8), normal(40, 8, 8) / 3)
+    lowered = gradient(reroll.roll(fn)).lower(*args)
+    assert lowered.as_text().count("stablehlo.dot_general") == 3
+    assert_same(
+        lowered.compile()(*args), jax.grad(lambda *args: fn(*args).sum(), (0, 1))(*args), tolerance=1e-4
+    )
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(16, jnp.float32), (4, jnp.bfloat16), (4, jnp.int32)])
@@ -69,10 +83,22 @@ def test_convolutions_and_their_derivatives_are_in_the_order_of_the_library(arou
     assert orders == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
 
 
-@pytest.mark.parametrize(("width", "threaded"), [(100, False), (200_000, True)])
+@pytest.mark.parametrize(("width", "threaded"), [(100, False), (300_000, True)])
 def test_a_loop_with_much_work_in_an_iteration_is_not_confined_to_one_thread(width, threaded):
     fn, args = chain(jnp.add), (normal(width), np.linspace(0, 1, 40, dtype=np.float32))
     assert_rolls(fn, *args)
     compiled = reroll.jit(fn, cache=False).lower(*args).compile().as_text()
     assert ("sort" in compiled) == threaded
     assert not (threaded and "xla_cpu_small_call" in compiled)
+
+
+def test_keeping_the_threads_does_not_tie_one_result_to_the_slope_of_another():
+    def fn(a, b):
+        for _ in range(20):
+            a, b = jnp.sin(a), jnp.tanh(b) + jnp.sqrt(a)
+        return a, b
+
+    a, b, rolled = jnp.zeros(1 << 18), normal(1 << 18), reroll.jit(fn, optimize="compile")
+    assert "sort" in primitives(rolled.trace(a, b).jaxpr)
+    assert_same(jax.grad(lambda a: rolled(a, b)[0].sum())(a), jnp.ones_like(a))
+    assert jnp.isfinite(jax.jvp(lambda b: rolled(a, b)[1], (b,), (b,))[1]).all()

@@ -33,7 +33,7 @@ class Costs:
     spare_bytes: int  # the most that may be copied only so that a loop can index it
     vector_bytes: int  # from here on, elementwise work gains nothing from more iterations at once
     cached_bytes: int  # up to here, a carry costs nothing to store and load again
-    threaded_bytes: float  # from here on, XLA spreads an operation over the cores
+    threaded_bytes: float  # from here on, spreading each iteration over the cores pays
     cpu_library: bool  # whether products and convolutions are calls to XLA's library for CPUs
     longest_unroll: int
 
@@ -66,7 +66,7 @@ CPU = Costs(
     spare_bytes=16 << 20,
     vector_bytes=64,
     cached_bytes=32 << 10,
-    threaded_bytes=256 << 10,
+    threaded_bytes=1 << 20,
     cpu_library=True,
     longest_unroll=8,
 )

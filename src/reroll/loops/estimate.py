@@ -11,6 +11,7 @@ from reroll.options import Optimize
 
 CALLS_TO_PAY_FOR = 1000  # a slower loop must save the compile time that this many calls lose
 _LARGEST_FUSION = 6000  # equations
+_LONG_LOOP = 30  # iterations
 _CHAIN_SLOWDOWN = 1.5  # fused into one kernel, each step of a recurrence waits for the one before
 
 
@@ -87,11 +88,15 @@ def iteration_seconds(loop: Loop, costs: Costs) -> tuple[float, float]:
 
 
 def _collecting_seconds(loop: Loop, costs: Costs) -> float:
-    """Rows of a big result are cleared, written and copied out again, which cheap work does not hide."""
-    body = loop.body
-    nbytes = sum(body.types[value].nbytes * (len(kept.values) - 1) for value, kept in loop.kept.items())
-    hidden = nbytes <= costs.batch_bytes or loop.load.calls
-    return 0 if hidden else PASSES_TO_STORE * nbytes * costs.copied_byte
+    """Big rows of a result are cleared, written and copied out again, which cheap work does not hide.
+
+    A long loop does no better unrolled, where XLA recomputes them or they leave the cache too.
+    """
+    if loop.load.calls or len(loop.members) >= _LONG_LOOP:
+        return 0
+    rows = [(loop.body.types[value].nbytes, len(kept.values) - 1) for value, kept in loop.kept.items()]
+    big = sum(nbytes * count for nbytes, count in rows if 2 * nbytes >= costs.block_bytes)
+    return PASSES_TO_STORE * big * costs.copied_byte
 
 
 def _is_pointwise(loop: Loop) -> bool:

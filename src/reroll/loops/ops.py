@@ -73,7 +73,10 @@ class Primitive(Op):
 
 @dataclass(eq=False, slots=True)
 class Windowed(Op):
-    """Works on a block of an array. Its last operands are the block's starts, one for each of `axes`."""
+    """Works on a block of an array. Its last operands are the block's starts, one for each of `axes`.
+
+    A constant start is in range. A traced one is clamped when the program runs.
+    """
 
     sizes: tuple[int, ...] = ()
     axes: tuple[int, ...] = ()  # those along which the block is smaller than the array

@@ -89,7 +89,7 @@ class Loop:
     steps: list["Step"]  # the body's own plan
     batched: bool = False  # all iterations at once, instead of a scan
     unroll: int = 1
-    threaded: bool = False  # its iterations are big enough to be worth spreading over cores
+    threaded: int | None = None  # the output of the body that keeps XLA from running it on one thread
 
     @property
     def nodes(self) -> list[int]:

@@ -16,7 +16,7 @@ from reroll.loops.find.chains import as_chain
 from reroll.loops.find.groups import Group, find_groups
 from reroll.loops.find.parts import Splitter
 from reroll.loops.plan import Batch, Carried, Loop, Recalled, Step
-from reroll.loops.tuning import burden, needs_threads, unroll_factor
+from reroll.loops.tuning import burden, threaded_output, unroll_factor
 
 _DEEPEST = 4  # times that leftovers are searched again, which keeps the pass linear
 _MOST_PEELED = 3
@@ -176,8 +176,11 @@ class Planner:
             and all(op.pure and not costs.too_big_to_batch(op.load.largest, trips) for op in ops)
             and not group.heavy
         )
-        loop.unroll = 1 if loop.batched else unroll_factor(loop, self.setting)
-        loop.threaded = not loop.batched and needs_threads(loop, costs)
+        if not loop.batched:
+            loop.unroll, loop.threaded = (
+                unroll_factor(loop, self.setting),
+                threaded_output(loop, self.setting),
+            )
         return loop
 
     def _outer_iterations(self, nodes: list[int]) -> list[list[int]]:

@@ -20,6 +20,7 @@ class Rule:
 
 
 OPAQUE = Rule(library=True)
+LOOPED = "looped_"  # before the name of a primitive, it names the stand-in that `emit/looped.py` has for it
 TINY_PRODUCT = 1024  # multiplications, up to which a matrix product is not worth a call to a library
 
 _VIEWS = """broadcast_in_dim reshape squeeze copy stop_gradient name iota real imag complex conj

@@ -2,7 +2,9 @@
 
 import math
 
-from reroll.loops.costs import Costs
+import jax.numpy as jnp
+
+from reroll.loops.dataflow import NOBODY
 from reroll.loops.estimate import CALLS_TO_PAY_FOR, Setting, iteration_seconds
 from reroll.loops.ops import Load, Select
 from reroll.loops.plan import Loop
@@ -43,9 +45,17 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
     return next((factor for factor in range(least, min(2 * least, most + 1)) if trips % factor == 0), least)
 
 
-def needs_threads(loop: Loop, costs: Costs) -> bool:
-    """Whether XLA would wrongly compile a scan as one single-threaded kernel."""
-    loads = [loop.body.ops[node].load for node in loop.body.nodes]
-    load, moved = Load.total(loads), sum(load.largest for load in loads if load.shuffles)
+def threaded_output(loop: Loop, setting: Setting) -> int | None:
+    """Where XLA would wrongly make one single-threaded kernel of a scan, the output to prevent that with."""
+    costs, body, load = setting.costs, loop.body, loop.load
+    moved = sum(body.ops[node].load.largest for node in body.nodes if body.ops[node].load.shuffles)
     seconds = load.work * costs.work + moved * costs.copied_byte
-    return load.largest >= costs.threaded_bytes and seconds >= _WORTH_THREADS and not load.calls
+    if load.largest < costs.threaded_bytes or seconds < _WORTH_THREADS or load.calls or setting.sharded:
+        return None
+    kinds = {value: body.types[value] for value in body.outputs if body.producers[value] != NOBODY}
+    plain = (value for value, kind in kinds.items() if kind.nbytes and kind.holds(jnp.number))
+    return min(
+        (value for value in plain if kinds[value].aval.sharding.mesh.empty),
+        key=lambda value: kinds[value].nbytes,
+        default=None,
+    )

@@ -169,6 +169,8 @@ class _LoopEmitter:
             for value, row in buffer.readers.items():
                 inner.apart[value] = lax.optimization_barrier(row_at(array, row(count, rows)))
         self.run(self.loop.steps, inner)
+        if self.loop.threaded is not None:
+            inner.apart[self.loop.threaded] = _through_library(inner.get(self.loop.threaded))
         buffers = [
             lax.dynamic_update_index_in_dim(
                 array, inner.get(buffer.source), buffer.row(count, rows), 0, allow_negative_indices=False
@@ -186,10 +188,7 @@ class _LoopEmitter:
     def emit(self) -> None:
         def step(state: Any, rows: list[Any]) -> Any:
             carried, buffers, collected = self._iteration(state[0], rows, *state[1:])
-            count = lax.add(state[0], np.int32(1))
-            if self.loop.threaded:
-                count, carried, collected = lax.optimization_barrier((_by_library(count), carried, collected))
-            return (count, carried, buffers), collected
+            return (lax.add(state[0], np.int32(1)), carried, buffers), collected
 
         carried, buffers = (
             [carry.initial for carry in self.carries],
@@ -229,9 +228,12 @@ class _LoopEmitter:
                 store.apart.update(dict.fromkeys(positions, carried[number]))
 
 
-def _by_library(count: Any) -> Any:
-    """`count` again. On a CPU, XLA runs a loop on one thread unless it calls a library, as a sort does."""
-    return lax.sort(jnp.stack([count, lax.add(count, np.int32(1))]))[0]
+def _through_library(array: Any) -> Any:
+    """`array` again. On a CPU, XLA runs a loop on one thread unless it calls a library, as a sort does."""
+    # Behind the barrier this rewrites one element in place. Fused, it would slow the whole kernel.
+    array, corner = lax.optimization_barrier(array), (0,) * array.ndim
+    first = lax.sort(jnp.stack([array[corner]] * 2))[0]
+    return lax.dynamic_update_slice(array, lax.broadcast(first, (1,) * array.ndim), corner)
 
 
 def _only(store: Store) -> Callable[[list[int]], Any]:

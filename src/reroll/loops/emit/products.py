@@ -1,9 +1,6 @@
-"""Tiny matrix products as multiplications and a sum.
+"""The forms in which matrix products and convolutions are quick inside a loop on a CPU."""
 
-On a CPU each product is a library call of about a microsecond, also for each element of a batch, and one
-such call keeps XLA from compiling a small loop as a single kernel.
-"""
-
+import math
 from typing import Any
 
 import numpy as np
@@ -18,32 +15,52 @@ _DTYPES = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex12
 
 
 def is_tiny_product(eqn: JaxprEqn) -> bool:
-    if eqn.primitive.name != "dot_general" or not 0 < multiplications(eqn) <= TINY_PRODUCT:
-        return False
+    """Whether a `dot_general` is a plain product of tiny matrices, or a batch of such."""
     left, right, result = avals = avals_of(eqn)
-    precision = eqn.params["precision"]
+    precision, (_, (batch, _)) = eqn.params["precision"], eqn.params["dimension_numbers"]
     return (
-        left.dtype == right.dtype == result.dtype
+        (count := multiplications(eqn)) > 0
+        and count <= TINY_PRODUCT * math.prod(result.shape[: len(batch)])
+        and left.dtype == right.dtype == result.dtype
         and result.dtype in _DTYPES
         and (precision is None or type(precision) is tuple)
         and all(aval.sharding.mesh.empty for aval in avals)
     )
 
 
-def multiply_and_sum(eqn: JaxprEqn, left: Any, right: Any) -> Any:
-    (left_summed, right_summed), (left_batch, right_batch) = eqn.params["dimension_numbers"]
-    *_, result = avals_of(eqn)
+def multiply_and_sum(left: Any, right: Any, *, dimension_numbers: Any, **_: Any) -> Any:
+    """`dot_general` with no call to a library.
+
+    Such a call takes a microsecond for each matrix, and keeps XLA from making one kernel of a small loop.
+    """
+    (left_summed, right_summed), (left_batch, right_batch) = dimension_numbers
+
+    def shared_axes_first(array: Any, shared: tuple[int, ...]) -> Any:
+        return lax.transpose(array, (*shared, *[axis for axis in range(array.ndim) if axis not in shared]))
+
     # The terms have the summed axes, then those of the result: batch, the left's own, the right's own.
-    shape = (*[left.shape[axis] for axis in left_summed], *result.shape)
+    left = shared_axes_first(left, (*left_summed, *left_batch))
+    right = shared_axes_first(right, (*right_summed, *right_batch))
     shared = len(left_summed) + len(left_batch)
-
-    def spread(array: Any, leading: tuple[int, ...], first_own: int) -> Any:
-        own = [axis for axis in range(array.ndim) if axis not in leading]
-        ordered = lax.transpose(array, (*leading, *own))
-        return lax.broadcast_in_dim(ordered, shape, (*range(shared), *range(first_own, first_own + len(own))))
-
     terms = lax.mul(
-        spread(left, (*left_summed, *left_batch), shared),
-        spread(right, (*right_summed, *right_batch), left.ndim),
+        lax.expand_dims(left, range(left.ndim, left.ndim + right.ndim - shared)),
+        lax.expand_dims(right, range(shared, left.ndim)),
     )
     return lax.reduce_sum(terms, tuple(range(len(left_summed)))) if left_summed else terms
+
+
+def convolve_in_library_order(image: Any, kernel: Any, *, dimension_numbers: Any, **params: Any) -> Any:
+    """`conv_general_dilated` with channels last, the one order that XLA's library takes.
+
+    XLA transposes into that order only outside loops. Inside one it falls back to far slower code.
+    """
+    (batch, channel, *space), (made, taken, *window), result_axes = dimension_numbers
+    last = image.ndim - 1
+    channels_last, kernel_axes = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    result = lax.conv_general_dilated_p.bind(
+        lax.transpose(image, (batch, *space, channel)),
+        lax.transpose(kernel, (*window, taken, made)),
+        dimension_numbers=lax.ConvDimensionNumbers(channels_last, kernel_axes, channels_last),
+        **params,
+    )
+    return lax.transpose(result, np.take(channels_last, np.argsort(result_axes)).tolist())

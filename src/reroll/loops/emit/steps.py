@@ -15,9 +15,9 @@ from reroll.graph.bind import bind, in_place_of
 from reroll.graph.bodies import bodies_of
 from reroll.graph.lift import lift
 from reroll.loops.costs import Costs
-from reroll.loops.emit import arithmetic, products, windows
-from reroll.loops.emit.convolutions import with_looped_convolutions
+from reroll.loops.emit import arithmetic, windows
 from reroll.loops.emit.loop import emit_loop
+from reroll.loops.emit.looped import fit_for_a_loop
 from reroll.loops.emit.store import Store, over_rows
 from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Rotate, Select, Windowed, Write
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
@@ -125,12 +125,7 @@ class Emitter:
         if op.lifted:
             eqn, operands = self._with_inner_values(op, eqn, operands)
         eqn = self.roll_inside(eqn)
-        if not (self.repeats and self.costs.cpu_library):
-            return bind(eqn, operands)
-        if products.is_tiny_product(eqn):
-            with in_place_of(eqn):
-                return [products.multiply_and_sum(eqn, *operands)]
-        return bind(with_looped_convolutions(eqn), operands)
+        return bind(fit_for_a_loop(eqn) if self.repeats and self.costs.cpu_library else eqn, operands)
 
     def _with_inner_values(
         self, op: Primitive, eqn: JaxprEqn, operands: list[Any]

@@ -16,7 +16,16 @@ from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import INDEX
 from reroll.loops.ops import Load, Primitive, Type
 from reroll.loops.read.identity import Identities
-from reroll.loops.rules import AS_PURE_AS_BODY, OPAQUE, RULES, SINGULAR, TINY_PRODUCT, Rule, multiplications
+from reroll.loops.rules import (
+    AS_PURE_AS_BODY,
+    LOOPED,
+    OPAQUE,
+    RULES,
+    SINGULAR,
+    TINY_PRODUCT,
+    Rule,
+    multiplications,
+)
 
 # Their parameters hold no floats or closures, so `==` compares them exactly.
 _PLAIN_PARAMS = frozenset({*RULES, "jit"}) - {"gather"}
@@ -106,14 +115,15 @@ class Catalogue:
         return self._ops[token], distinct
 
     def _new_op(self, eqn: JaxprEqn, operands: Sequence[Type], results: tuple[Type, ...]) -> Primitive:
-        name, rule = eqn.primitive.name, RULES.get(eqn.primitive.name, OPAQUE)
+        name = eqn.primitive.name.removeprefix(LOOPED)
+        rule = RULES.get(name, OPAQUE)
         bodies = [self.skeleton(body) for body in bodies_of(eqn)] if rule is OPAQUE else []
         largest = max((kind.nbytes for kind in results), default=0)
         if bodies:
             parts = [Load(1, 0, 0, largest), *[body.load for body in bodies]]
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:
-            load = _load_of(eqn, rule, operands, results)
+            load = _load_of(name, eqn, rule, operands, results)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
         return Primitive(name, results, load, pure, bool(eqn.effects))
@@ -181,22 +191,21 @@ def _batches_exactly(kind: Type) -> bool:
     return kind.stackable and (not kind.holds(jax.dtypes.extended) or str(kind.aval.dtype) == "key<fry>")
 
 
-def _load_of(eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
-    is_product = eqn.primitive.name == "dot_general"
+def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
+    is_product = name == "dot_general"
     return Load(
         kernels=not rule.fusible,
         calls=rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT),
-        work=rule.work * _elements(eqn, (*results, *operands), operands),
+        work=rule.work * _elements(name, eqn, (*results, *operands), operands),
         largest=max((kind.nbytes for kind in results), default=0),
         products=is_product and not eqn.params["dimension_numbers"][1][0],
-        singular=eqn.primitive.name in SINGULAR,
+        singular=name in SINGULAR,
         shuffles=rule.shuffles,
     )
 
 
-def _elements(eqn: JaxprEqn, kinds: Sequence[Type], operands: Sequence[Type]) -> float:
+def _elements(name: str, eqn: JaxprEqn, kinds: Sequence[Type], operands: Sequence[Type]) -> float:
     """How many elements an equation works on."""
-    name = eqn.primitive.name
     if name in ("gather", "slice", "dynamic_slice"):
         kinds = kinds[:1]
     elif name.startswith("scatter"):

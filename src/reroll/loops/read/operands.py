@@ -45,6 +45,12 @@ def _fold_index(
     return reader.absorb(graph.constant(kind, np.asarray(array).astype(kind.aval.dtype)))
 
 
+def _select(reader: "Reader", eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
+    if len(args) != 3:
+        return None
+    return _fold_index(lambda eqn, which, no, yes: np.where(which, yes, no), reader, eqn, args)
+
+
 def _concatenate(reader: "Reader", eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
     graph = reader.graph
     first = graph.producers[args[0]]
@@ -84,9 +90,7 @@ READERS: dict[str, Callable[["Reader", JaxprEqn, tuple[int, ...]], Any]] = {
     "broadcast_in_dim": functools.partial(_fold_index, _broadcast),
     "lt": functools.partial(_fold_index, lambda eqn, *arrays: np.less(*arrays)),
     "add": functools.partial(_fold_index, lambda eqn, *arrays: np.add(*arrays)),
-    "select_n": functools.partial(
-        _fold_index, lambda eqn, which, *cases: np.choose(which, cases, mode="clip")
-    ),
+    "select_n": _select,
     "concatenate": _concatenate,
     "integer_pow": _integer_pow,
 }

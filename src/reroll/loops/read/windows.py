@@ -144,6 +144,8 @@ def _split(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
     if len(pieces) <= _MOST_NAMED_PIECES or not all(piece.stackable and piece.nbytes for piece in pieces):
         return None
     axis, starts, blocks = eqn.params["axis"], [0] * len(pieces[0].shape), []
+    if reader.graph.types[args[0]].aval.sharding.spec[axis] is not None:
+        return None
     for piece in pieces:
         blocks.append(_read(reader, eqn, args[0], starts, piece.shape, (), piece))
         starts[axis] += piece.shape[axis]
@@ -174,7 +176,11 @@ def _dynamic_update_slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | 
         return None
     # The gradient of `table[token]`.
     op = _op(reader, Pad, array, update.shape, array, update)
-    return reader.add(op, (args[1], *[args[2 + axis] for axis in op.axes]), eqn)
+    starts = [args[2 + axis] for axis in op.axes]
+    for at, axis in enumerate(op.axes):
+        if known := _clamped(graph, (starts[at],), (array.shape[axis],), (update.shape[axis],)):
+            starts[at] = graph.index(known[0])
+    return reader.add(op, (args[1], *starts), eqn)
 
 
 def _is_zeros(graph: Graph, value: int) -> bool:
