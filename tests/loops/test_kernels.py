@@ -88,7 +88,7 @@ def test_a_loop_with_much_work_in_an_iteration_is_not_confined_to_one_thread(wid
     fn, args = chain(jnp.add), (normal(width), np.linspace(0, 1, 40, dtype=np.float32))
     assert_rolls(fn, *args)
     compiled = reroll.jit(fn, cache=False).lower(*args).compile().as_text()
-    assert ("sort" in compiled) == threaded
+    assert (" sort(" in compiled) == threaded
     assert not (threaded and "xla_cpu_small_call" in compiled)
 
 

@@ -66,7 +66,7 @@ CPU = Costs(
     spare_bytes=16 << 20,
     vector_bytes=64,
     cached_bytes=32 << 10,
-    threaded_bytes=1 << 20,
+    threaded_bytes=1 << 19,
     cpu_library=True,
     longest_unroll=8,
 )

@@ -179,7 +179,7 @@ class Planner:
         if not loop.batched:
             loop.unroll, loop.threaded = (
                 unroll_factor(loop, self.setting),
-                threaded_output(loop, self.setting),
+                threaded_output(loop, costs),
             )
         return loop
 

@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 
+from reroll.loops.costs import Costs
 from reroll.loops.dataflow import NOBODY
 from reroll.loops.estimate import CALLS_TO_PAY_FOR, Setting, iteration_seconds
 from reroll.loops.ops import Load, Select
@@ -45,17 +46,12 @@ def unroll_factor(loop: Loop, setting: Setting) -> int:
     return next((factor for factor in range(least, min(2 * least, most + 1)) if trips % factor == 0), least)
 
 
-def threaded_output(loop: Loop, setting: Setting) -> int | None:
+def threaded_output(loop: Loop, costs: Costs) -> int | None:
     """Where XLA would wrongly make one single-threaded kernel of a scan, the output to prevent that with."""
-    costs, body, load = setting.costs, loop.body, loop.load
+    body, load = loop.body, loop.load
     moved = sum(body.ops[node].load.largest for node in body.nodes if body.ops[node].load.shuffles)
     seconds = load.work * costs.work + moved * costs.copied_byte
-    if load.largest < costs.threaded_bytes or seconds < _WORTH_THREADS or load.calls or setting.sharded:
+    if load.largest < costs.threaded_bytes or seconds < _WORTH_THREADS or load.calls:
         return None
-    kinds = {value: body.types[value] for value in body.outputs if body.producers[value] != NOBODY}
-    plain = (value for value, kind in kinds.items() if kind.nbytes and kind.holds(jnp.number))
-    return min(
-        (value for value in plain if kinds[value].aval.sharding.mesh.empty),
-        key=lambda value: kinds[value].nbytes,
-        default=None,
-    )
+    made = (value for value in body.outputs if body.producers[value] != NOBODY)
+    return next((value for value in made if body.types[value].holds(jnp.number)), None)

@@ -170,7 +170,7 @@ class _LoopEmitter:
                 inner.apart[value] = lax.optimization_barrier(row_at(array, row(count, rows)))
         self.run(self.loop.steps, inner)
         if self.loop.threaded is not None:
-            inner.apart[self.loop.threaded] = _through_library(inner.get(self.loop.threaded))
+            inner.apart[self.loop.threaded] = _after_a_sort(inner.get(self.loop.threaded), count)
         buffers = [
             lax.dynamic_update_index_in_dim(
                 array, inner.get(buffer.source), buffer.row(count, rows), 0, allow_negative_indices=False
@@ -228,12 +228,10 @@ class _LoopEmitter:
                 store.apart.update(dict.fromkeys(positions, carried[number]))
 
 
-def _through_library(array: Any) -> Any:
+def _after_a_sort(array: Any, count: Any) -> Any:
     """`array` again. On a CPU, XLA runs a loop on one thread unless it calls a library, as a sort does."""
-    # Behind the barrier this rewrites one element in place. Fused, it would slow the whole kernel.
-    array, corner = lax.optimization_barrier(array), (0,) * array.ndim
-    first = lax.sort(jnp.stack([array[corner]] * 2))[0]
-    return lax.dynamic_update_slice(array, lax.broadcast(first, (1,) * array.ndim), corner)
+    always = lax.sort(jnp.stack([count + 1, count]))[0] == count
+    return lax.select(always, array, zeros(jax.typeof(array)))
 
 
 def _only(store: Store) -> Callable[[list[int]], Any]:
