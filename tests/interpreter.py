@@ -57,12 +57,13 @@ _EXACT = {
 def interpreted(fn):
     def run(*args):
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        results = evaluate(jaxpr, jax.tree.leaves(args))
-        return jax.tree.unflatten(
-            jax.tree.structure(shapes), map(_jax.as_weak_as, jax.device_put(results), jaxpr.out_avals)
-        )
+        return jax.tree.unflatten(jax.tree.structure(shapes), run_jaxpr(jaxpr, jax.tree.leaves(args)))
 
     return run
+
+
+def run_jaxpr(jaxpr, args):
+    return list(map(_jax.as_weak_as, jax.device_put(evaluate(jaxpr, args)), jaxpr.out_avals))
 
 
 def evaluate(body, args):
@@ -91,10 +92,10 @@ def _apply(eqn, args):
         while evaluate(params["cond_jaxpr"], args[: split[0]] + state)[0]:
             state = evaluate(params["body_jaxpr"], args[split[0] : split[1]] + state)
         return state
-    args = [arg if _is_key(arg) else np.asarray(arg, atom.aval.dtype) for arg, atom in zip(args, eqn.invars)]
     if name in _EXACT and not _is_key(eqn.outvars[0].aval):
+        operands = [np.asarray(arg, atom.aval.dtype) for arg, atom in zip(args, eqn.invars)]
         with np.errstate(all="ignore"):
-            return [np.asarray(_EXACT[name](*args, **params))]
+            return [np.asarray(_EXACT[name](*operands, **params))]
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
     return results if eqn.primitive.multiple_results else [results]
 

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+from interpreter import run_jaxpr
 
 import reroll
 from reroll.graph.bodies import bodies_of, count_equations
@@ -43,10 +44,8 @@ def assert_rolls(fn, *args, shrinks=3, tolerance=1e-5, **options):
     ours = reroll.jit(fn, cache=False, **options).trace(*args)
     assert count_equations(ours.jaxpr) * shrinks <= count_equations(traced)
     # One equation at a time, since compiling the unrolled program can take minutes.
-    expected = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *jax.tree.leaves(args))
-    assert_same(
-        jax.tree.leaves(ours.lower().compile()(*args)), list(map(jax.numpy.asarray, expected)), tolerance
-    )
+    expected = run_jaxpr(traced, jax.tree.leaves(args))
+    assert_same(jax.tree.leaves(ours.lower().compile()(*args)), expected, tolerance)
     return ours.jaxpr
 
 

@@ -365,3 +365,10 @@ def test_the_gradient_of_a_long_wave_rolls_although_its_residuals_are_big():
 
     field = jax.ShapeDtypeStruct((256, 256), jnp.float32)
     assert primitives(rolled_jaxpr(jax.grad(energy), field, field)).count("scan") == 2
+
+
+def test_a_long_list_of_lists_is_joined_without_a_gather():
+    def products(xs):
+        return jnp.array([[jnp.sin(a * b) for b in xs] for a in xs])
+
+    assert not {"gather", "slice"} & set(primitives(assert_rolls(products, normal(20))))

@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from reroll.graph.source import frames_of
 from reroll.loops.dataflow import NOBODY
 from reroll.loops.ops import Load, Power
 
 if TYPE_CHECKING:
     from reroll.loops.read.reader import Reader
 
-_JOIN_CHUNK = 16  # `jnp.array` joins a long list in a tree of this width
+JOIN_CHUNK = 16  # `jnp.array` joins a long list in a tree of this width
 
 
 def _convert(reader: "Reader", eqn: JaxprEqn, args: tuple[int, ...]) -> int | None:
@@ -61,9 +62,9 @@ def _concatenate(reader: "Reader", eqn: JaxprEqn, args: tuple[int, ...]) -> int 
         if node == NOBODY or graph.ops[node].name != "concatenate":
             return False
         chunk = graph.eqns[node]
-        return chunk.params == eqn.params and graph.families[node].site is reader.families.site_of(eqn)
+        return chunk.params == eqn.params and frames_of(chunk) == frames_of(eqn)
 
-    if len(args) > _JOIN_CHUNK or len(graph.args[first]) < _JOIN_CHUNK or not is_chunk(first):
+    if len(args) > JOIN_CHUNK or len(graph.args[first]) < JOIN_CHUNK or not is_chunk(first):
         return None
     pieces = [graph.args[arg] if is_chunk(graph.producers[arg]) else (arg,) for arg in args]
     return reader.add_plain(eqn, tuple([value for piece in pieces for value in piece]))

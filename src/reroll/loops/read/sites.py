@@ -47,10 +47,6 @@ class Families:
         family.traced += 1
         return family
 
-    def site_of(self, eqn: JaxprEqn) -> Site:
-        traceback = eqn.source_info.traceback
-        return self._by_traceback.get(traceback) or self._site(traceback)
-
     def _site(self, traceback: Any) -> Site:
         codes, offsets = traceback.raw_frames() if traceback is not None else ([], [])
         depth = _jax.frames_inside_trace(codes)

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn
 from reroll.graph.lift import block_starts
 from reroll.loops.dataflow import INDEX, Graph
 from reroll.loops.ops import Load, Pad, Read, Type, Write
+from reroll.loops.read.operands import JOIN_CHUNK
 
 if TYPE_CHECKING:
     from reroll.loops.read.reader import Reader
@@ -139,12 +140,14 @@ def _unstack(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
 
 
 def _split(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
-    """`jnp.split` before a loop, and the gradient of `jnp.concatenate` after one."""
+    """`jnp.split` before a loop, and the gradient of `jnp.concatenate` or `jnp.array` after one."""
     pieces = [reader.catalogue.type_of(var.aval) for var in eqn.outvars]
-    if len(pieces) <= _MOST_NAMED_PIECES or not all(piece.stackable and piece.nbytes for piece in pieces):
+    if not all(piece.stackable and piece.nbytes for piece in pieces):
         return None
     axis, starts, blocks = eqn.params["axis"], [0] * len(pieces[0].shape), []
-    if reader.graph.types[args[0]].aval.sharding.spec[axis] is not None:
+    are_chunks = axis == 0 and pieces[0].shape[0] in (JOIN_CHUNK, JOIN_CHUNK**2, JOIN_CHUNK**3)
+    is_sharded = reader.graph.types[args[0]].aval.sharding.spec[axis] is not None
+    if is_sharded or (len(pieces) <= _MOST_NAMED_PIECES and not are_chunks):
         return None
     for piece in pieces:
         blocks.append(_read(reader, eqn, args[0], starts, piece.shape, (), piece))
