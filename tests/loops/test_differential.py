@@ -22,11 +22,7 @@ SEED = int(os.environ.get("REROLL_FUZZ_SEED", "0"))
 EAGER = dataclasses.replace(costs.CPU, compile_loop=2e-3, compile_stacking=1e-4, compile_picking=1e-4)
 CRAMPED = dataclasses.replace(EAGER, batch_bytes=100, block_bytes=100)
 
-if os.environ.get("REROLL_FUZZ_INTERPRET"):
-    executed = interpreted
-else:
-    # LLVM's optimiser takes most of the time, and is not what is under test.
-    executed = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+executed = interpreted if os.environ.get("REROLL_FUZZ_INTERPRET") else jax.jit
 
 
 def compare(program: Program, cramped: bool):

@@ -116,3 +116,14 @@ def test_pmap():
     ours = jax.pmap(reroll.roll(exchange), "x")
     assert "while" in ours.lower(*args).as_text()
     assert_same(ours(*args), jax.pmap(exchange, "x")(*args), tolerance=1e-4)
+
+
+def test_the_pieces_of_a_sharded_axis_are_not_read_as_rows():
+    def fn(xs):
+        h, *pieces = jnp.split(xs, 40)
+        for piece in pieces:
+            h = 2 * jnp.sin(h + piece)
+        return h
+
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_like_jax(fn, jax.device_put(normal(160), P("x")), rolls=None)
