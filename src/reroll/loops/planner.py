@@ -145,10 +145,10 @@ class Planner:
         return self._draft(rows[len(rows) % size :].reshape(len(rows) // size, -1)) or draft
 
     def _around(self, group: Group, drafts: list[Draft], depth: int) -> list[Step]:
-        """The loops, and plans for what lies before, between and after them."""
+        """The loops, what was peeled off them, and plans for what lies before, between and after them."""
         loops = [self._finish(group, self._peeled(draft)) for draft in drafts]
-        steps: list[Step] = [*loops]
-        inside = set(itertools.chain.from_iterable(loop.nodes for loop in loops))
+        inside = set(itertools.chain.from_iterable(draft.loop.nodes for draft in drafts))
+        steps: list[Step] = [*loops, *sorted(inside.difference(*(loop.nodes for loop in loops)))]
         if len(inside) < len(group.nodes):
             for looped, piece in itertools.groupby(group.nodes, inside.__contains__):
                 steps += () if looped else self._propose(list(piece), depth + 1)
