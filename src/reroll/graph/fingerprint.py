@@ -13,7 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from reroll.graph.bodies import JAXPRS
 
 # The parameters whose bodies can be given more inputs. Values in any other body count as structure.
 OPEN_BODIES: dict[str, tuple[str, ...]] = {
@@ -138,7 +140,7 @@ def _token(value: Any, called_at_run_time: bool) -> Any:
         return kind, value
     if isinstance(value, float | complex | np.generic):
         return kind, _all_bits(value)
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(value, JAXPRS):
         inner = fingerprint(value)
         if not inner.holds_user_data:
             return inner.structure, *map(_all_bits, inner.values.values())

@@ -177,10 +177,8 @@ class Planner:
             and not group.heavy
         )
         if not loop.batched:
-            loop.unroll, loop.threaded = (
-                unroll_factor(loop, self.setting),
-                threaded_output(loop, costs),
-            )
+            loop.unroll = unroll_factor(loop, self.setting)
+            loop.threaded = threaded_output(loop, costs)
         return loop
 
     def _outer_iterations(self, nodes: list[int]) -> list[list[int]]:

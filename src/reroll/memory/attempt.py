@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
+from reroll.graph.bind import avals_of
 from reroll.graph.bodies import REWRITABLE, map_bodies
 from reroll.graph.source import place_of
 from reroll.memory.blocks import CACHED_TILE
@@ -58,7 +59,7 @@ class Attempt:
 
     def _read(self, jaxpr: ClosedJaxpr, caller: JaxprEqn | None) -> Flat:
         def passes_big(eqn: JaxprEqn) -> bool:
-            return any(bytes_of(atom.aval) > self.big for atom in (*eqn.invars, *eqn.outvars))
+            return any(bytes_of(aval) > self.big for aval in avals_of(eqn))
 
         return flatten(_jax.without_dead_code(jaxpr), caller, passes_big)
 

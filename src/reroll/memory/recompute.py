@@ -49,10 +49,8 @@ def recomputing(flat: Flat, big: int, devices: int) -> Callable[..., list[Any]] 
         for index, eqn in enumerate(flow.eqns):
             reads_stacked = not stacked.keys().isdisjoint(variables(eqn.invars))
             if invariants.get(index) or residuals.get(index) or reads_stacked:
-                fixed, known = (
-                    count_invariants(eqn),
-                    values | _defer_invariants(flow, invariants[index], values),
-                )
+                fixed = count_invariants(eqn)
+                known = values | _defer_invariants(flow, invariants[index], values)
                 operands = [*read(known, eqn.invars[:fixed]), *read(values | stacked, eqn.invars[fixed:])]
                 with in_place_of(eqn):
                     results = _run_loop(eqn, operands, residuals[index], flow.big, stacked)

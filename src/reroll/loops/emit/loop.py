@@ -53,8 +53,9 @@ class _LoopEmitter:
         self.invariant = self._invariants()
         self.streamed = self._streamed()
         self.carries = self._carries()
-        self.buffers = self._buffers()
-        self.collected = self._results()
+        unfinished = self._unfinished()
+        self.buffers = self._buffers(unfinished)
+        self.collected = self._results(unfinished)
 
     def _fed_by(self, kind: type) -> dict[int, Any]:
         return {value: feed for value, feed in self.loop.feeds.items() if isinstance(feed, kind)}
@@ -99,10 +100,10 @@ class _LoopEmitter:
         one = zeros(self.loop.body.types[bundle[0]].aval)
         return lax.broadcast(one, (len(bundle),)) if bundle[1:] else one
 
-    def _buffers(self) -> list[_Buffer]:
+    def _buffers(self, unfinished: dict[int, list[int]]) -> list[_Buffer]:
         recalls, everywhere = self._fed_by(Recalled), np.ones(self.trips, bool)
         sources = dict.fromkeys(feed.source for feed in recalls.values())
-        for source, iterations in self._unfinished().items():
+        for source, iterations in unfinished.items():
             sparse = 1 < len(iterations) <= self.trips // 2 and not self.loop.batched
             if sparse and self.trips * self.loop.body.types[source].nbytes > _MOST_COLLECTED_IN_VAIN:
                 sources[source] = None
@@ -120,12 +121,12 @@ class _LoopEmitter:
             buffers.append(_Buffer(source, rows, self.streams.numbers(rows, everywhere), reads, initial))
         return buffers
 
-    def _results(self) -> list[Bundle]:
+    def _results(self, unfinished: dict[int, list[int]]) -> list[Bundle]:
         """Add carries for the values that escape only once, and return those that are collected."""
         buffered = {buffer.source for buffer in self.buffers}
         once: dict[int, list[int]] = collections.defaultdict(list)
         collected = list[int]()
-        for source, iterations in self._unfinished().items():
+        for source, iterations in unfinished.items():
             if source not in buffered:
                 is_single = len(iterations) == 1 and not self.loop.batched
                 (once[iterations[0]] if is_single else collected).append(source)

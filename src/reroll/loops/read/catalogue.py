@@ -118,8 +118,8 @@ class Catalogue:
         name = eqn.primitive.name.removeprefix(LOOPED)
         rule = RULES.get(name, OPAQUE)
         bodies = [self.skeleton(body) for body in bodies_of(eqn)] if rule is OPAQUE else []
-        largest = max((kind.nbytes for kind in results), default=0)
         if bodies:
+            largest = max((kind.nbytes for kind in results), default=0)
             parts = [Load(1, 0, 0, largest), *[body.load for body in bodies]]
             load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
         else:

@@ -13,8 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr
+from jax.extend.core import DebugInfo
 
+from reroll.graph.bodies import JAXPRS
 from reroll.graph.fingerprint import is_jax_own
 from reroll.graph.source import per_code
 
@@ -60,7 +61,7 @@ class Identities:
             return np.asarray(value).tobytes()
         if isinstance(value, bool | enum.Enum | np.dtype | frozenset):
             return value
-        if isinstance(value, Jaxpr | ClosedJaxpr):
+        if isinstance(value, JAXPRS):
             return self._key_of_jaxpr(value)
         if isinstance(value, MethodType):
             return key((value.__func__, value.__self__), False)
