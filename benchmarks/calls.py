@@ -14,7 +14,6 @@ os.environ.update(JAX_NUM_CPU_DEVICES="4", REROLL_CACHE="0")
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 import reroll
 
@@ -72,10 +71,11 @@ def pack():
         compare(f"{LEAVES} leaves packed{name}, jax.jit", plain, packed)
 
 
-def modules():
-    def apply(model, x):
-        return model(x)
+def apply(model, x):
+    return model(x)
 
+
+def modules():
     class Wrapper(eqx.Module):
         inner: eqx.nn.MLP
         theirs = eqx.filter_jit(lambda self, x: self.inner(x))
@@ -92,6 +92,11 @@ def modules():
             f"{name}, as self, eqx.filter_jit", lambda w=wrapper: w.theirs(x), lambda w=wrapper: w.ours(x)
         )
 
+
+def nnx():
+    from flax import nnx  # here, since not every JAX can import it
+
+    x = jnp.ones(4)
     model = nnx.Sequential(*[nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(50)])
     graph, state = nnx.split(model)
     ours = functools.partial(reroll.jit(lambda state, x: nnx.merge(graph, state)(x)), reroll.pack(state), x)
@@ -109,7 +114,7 @@ def pmap():
 
 
 if __name__ == "__main__":
-    groups = {group.__name__: group for group in (one, pack, modules, pmap)}
+    groups = {group.__name__: group for group in (one, pack, modules, pmap, nnx)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
     names = parser.parse_args().groups

@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -79,5 +80,14 @@ def test_an_unsupported_jax_is_refused_before_anything_in_it_is_used(version, tm
         [sys.executable, "-c", "import reroll"], env=environment, capture_output=True, text=True
     )
     message = done.stderr.splitlines()[-1]
-    assert message.startswith(f"ImportError: reroll supports JAX 0.10.2 to 0.12.x, but JAX {text} is")
+    assert message.startswith(f"ImportError: reroll supports JAX 0.10.2 to 0.12.2, but JAX {text} is")
     assert "pip install" in message
+
+
+def test_a_later_patch_release_gets_a_warning_and_pip_does_not_choose_it():
+    program = "import jax; jax.__version_info__ = 0, 12, 3; import reroll; print(reroll.jit(abs)(-2))"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    project = tomllib.loads((SOURCE.parents[1] / "pyproject.toml").read_text())["project"]
+    (requirement,) = (line for line in project["dependencies"] if line.startswith("jax"))
+    assert done.stdout == "2\n"
+    assert f'pip install "{requirement}"' in done.stderr

@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,14 @@ import jax
 import numpy as np
 
 # First, since on another version the imports below may fail with a message that explains nothing.
-if not (0, 10, 2) <= jax.__version_info__[:3] < (0, 13):
-    raise ImportError(
-        f"reroll supports JAX 0.10.2 to 0.12.x, but JAX {jax.__version__} is installed. "
-        'Run `pip install "jax>=0.10.2,<0.13"`.'
+if not (0, 10, 2) <= jax.__version_info__[:3] <= (0, 12, 2):
+    _MISMATCH = (
+        f"reroll supports JAX 0.10.2 to 0.12.2, but JAX {jax.__version__} is installed. "
+        'Run `pip install "jax>=0.10.2,<0.12.3"`.'
     )
+    if jax.__version_info__[:2] != (0, 12):
+        raise ImportError(_MISMATCH)
+    warnings.warn(_MISMATCH, stacklevel=1)  # a patch release may well work, but may also change private API
 
 from jax._src import (
     api,
@@ -316,10 +320,10 @@ class Compilation:
     compile: Callable[[], Any]
     backend: Any
     module: Any
-    devices: np.ndarray
     options: Any
     callbacks: Sequence[Any]
     device_list: Any
+    devices: Any  # the same, in the form that JAX's cache keys take
 
     def is_storable(self) -> bool:
         # Such compiles exchange data between processes or runs, so none of them may be skipped.
@@ -329,7 +333,9 @@ class Compilation:
         return can_load and not is_joint and not config.enable_pgle.value
 
     def key(self) -> str:
-        return cache_key.get(self.module, self.devices, self.options, self.backend)
+        # JAX's key may leave out which devices these are, but an executable is tied to them.
+        ids = [device.id for device in self.device_list]
+        return f"{cache_key.get(self.module, self.devices, self.options, self.backend)} {ids}"
 
     def load(self, payload: bytes) -> Any:
         callbacks = [self.callbacks] if self.callbacks else []
@@ -373,6 +379,7 @@ def intercept(
     jax_call = pjit._pjit_call_impl_python
     jax_lower = pxla.lower_sharding_computation
     jax_compile = compiler.compile_or_get_cached
+    compile_signature = inspect.signature(jax_compile)
     wanted_modules: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def call(*args: Any, **params: Any) -> Any:
@@ -399,7 +406,10 @@ def intercept(
         compile_it = functools.partial(jax_compile, backend, module, *args, **kwargs)
         if module not in wanted_modules:
             return compile_it()
-        return load_or_compile(Compilation(compile_it, backend, module, *args[:4]))
+        given = compile_signature.bind(backend, module, *args, **kwargs).arguments
+        options, callbacks = given["compile_options"], given["host_callbacks"]
+        devices = given["executable_devices"], given.get("devices", given["executable_devices"])
+        return load_or_compile(Compilation(compile_it, backend, module, options, callbacks, *devices))
 
     pjit._pjit_call_impl_python = call
     pxla.lower_sharding_computation = lower

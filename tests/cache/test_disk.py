@@ -27,6 +27,14 @@ def test_a_program_is_compiled_once_and_another_is_not_mistaken_for_it(counts):
     assert (counts.compiles, counts.hits) == (2, 1)
 
 
+def test_a_program_for_one_device_is_not_loaded_for_another():
+    for device in (*jax.devices()[:2], *jax.devices()[:2]):
+        jax.clear_caches()
+        result = reroll.jit(lambda x: x * 3)(jax.device_put(X, device))
+        assert result.addressable_shards[0].data.devices() == {device}
+        np.testing.assert_array_equal(result, X * 3)
+
+
 def test_ahead_of_time_compiles_and_gradients_are_cached(counts):
     for _ in range(2):
         jax.clear_caches()

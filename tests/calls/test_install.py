@@ -3,7 +3,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import reroll
 from reroll.calls.pack import is_packed
@@ -52,9 +51,10 @@ def test_uninstall_restores_every_name_after_two_installs():
     assert [vars(jax), vars(jax.lax)] == before
 
 
-@pytest.mark.parametrize("make", [lambda: jax.jit, lambda: jax.pmap, lambda: eqx.filter_jit, lambda: nnx.jit])
-def test_loops_roll_through_each_way_to_compile(make):
-    fn = make()(relax)
+@pytest.mark.parametrize("way", ["jax.jit", "jax.pmap", "equinox.filter_jit", "flax.nnx.jit"])
+def test_loops_roll_through_each_way_to_compile(way):
+    module, _, name = way.rpartition(".")
+    fn = getattr(pytest.importorskip(module, exc_type=ImportError), name)(relax)
     assert fn.lower(X).as_text().count("sine") < STEPS / 4
     np.testing.assert_allclose(fn(X), relax(X), rtol=1e-5)
 
@@ -80,7 +80,7 @@ def test_self_and_strings_get_jaxs_treatment():
         jax.jit(lambda name: 1)("name")
 
 
-def test_nnx_updates_its_state():
+def test_nnx_updates_its_state(nnx):
     model = nnx.BatchNorm(4, momentum=0.0, rngs=nnx.Rngs(0))
     nnx.jit(lambda model, x: model(x))(model, X[None])
     np.testing.assert_allclose(model.mean[...], X)

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -142,7 +141,7 @@ def test_a_class_attribute_that_keeps_changing_is_reported():
             assert Model().read() == Model.step
 
 
-def test_a_pytrees_static_field_changed_in_place_is_never_stale():
+def test_a_pytrees_static_field_changed_in_place_is_never_stale(nnx):
     class Model(nnx.Module):
         def __init__(self):
             self.sizes, self.config = [1], Holder(rate=1)
@@ -285,7 +284,7 @@ def test_bound_methods_have_jits_stages_and_transform():
     np.testing.assert_array_equal(jax.vmap(model.apply)(X[None])[0], X * X + 1)
 
 
-def test_nnx_modules_as_self():
+def test_nnx_modules_as_self(nnx):
     class Model(nnx.Module):
         def __init__(self):
             self.linear = nnx.Linear(4, 2, rngs=nnx.Rngs(0))

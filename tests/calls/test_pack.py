@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding
@@ -133,7 +132,7 @@ def test_an_equinox_module_with_its_optimizer():
     assert eqx.tree_equal(reroll.unpack(result), eqx.filter_jit(step)(*state), rtol=1e-5)
 
 
-def test_nnx_state():
+def test_nnx_state(nnx):
     state = nnx.state(nnx.Sequential(*[nnx.Linear(2, 2, rngs=nnx.Rngs(seed)) for seed in range(3)]))
     result = reroll.jit(halve)(reroll.pack(state))
     assert len(result.buffers) == 2

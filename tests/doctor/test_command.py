@@ -44,7 +44,9 @@ def test_a_module_that_crashes_is_still_reported(tmp_path):
 
 
 def test_ctrl_c_is_still_reported(tmp_path):
-    (tmp_path / "a.py").write_text(FAULTY + "import signal\nsignal.raise_signal(signal.SIGINT)\n")
+    # A test run in the background inherits an ignored SIGINT.
+    ending = "from signal import *\nsignal(SIGINT, default_int_handler)\nraise_signal(SIGINT)\n"
+    (tmp_path / "a.py").write_text(FAULTY + ending)
     assert run(tmp_path, "a.py").returncode == -signal.SIGINT
     report, findings = saved_report(tmp_path)
     assert (report["ending"], findings) == ("KeyboardInterrupt", [("discarded-update", 2)])

@@ -49,7 +49,9 @@ def linted(path):
 
 
 @pytest.mark.parametrize("text", list(scripts("compiles", "traffic", "crashes")))
-def test_the_fault_is_all_that_is_found(text, tmp_path):
+def test_the_fault_is_all_that_is_found(text, tmp_path, request):
+    if "import nnx" in text:
+        request.getfixturevalue("nnx")
     marks = {(mark["kind"], text.count("\n", 0, mark.start()) + 1): mark for mark in MARK.finditer(text)}
     path = saved(text, tmp_path)
     errors = TypeError, IndexError, ValueError
