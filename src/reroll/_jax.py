@@ -206,7 +206,21 @@ def is_plain_call(jit_eqn: Any) -> bool:
     layouts = *params["in_layouts"], *params["out_layouts"]
     unplaced = all(s is sharding_impls.UNSPECIFIED for s in shardings) and not any(layouts)
     alike = all(eqn.ctx == jit_eqn.ctx for eqn in params["jaxpr"].eqns[:1])
-    return unplaced and alike and not params["compiler_options_kvs"] and not jit_eqn.effects
+    return unplaced and alike and not has_compiler_options(jit_eqn) and not jit_eqn.effects
+
+
+def has_compiler_options(eqn: Any) -> bool:
+    return bool(eqn.params.get("compiler_options_kvs"))
+
+
+def has_forbidden_constants(closed: ClosedJaxpr) -> bool:
+    """Whether a constant, however deeply nested, is larger than `jax_allowed_constants_max_bytes`."""
+    if getattr(jax.config, "jax_allowed_constants_max_bytes", -1) >= 0:
+        try:
+            core.jaxpr_const_args(closed.jaxpr)
+        except ValueError:
+            return True
+    return False
 
 
 def has_side_effects(effects: Any) -> bool:
@@ -225,6 +239,21 @@ def uses_refs(closed: ClosedJaxpr) -> bool:
 
 def with_equations(closed: ClosedJaxpr, eqns: Sequence[Any]) -> ClosedJaxpr:
     return ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+
+
+def with_signature(
+    closed: ClosedJaxpr, inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any]
+) -> ClosedJaxpr:
+    return ClosedJaxpr(closed.jaxpr.replace(invars=inputs, eqns=eqns, outvars=outputs), closed.consts)
+
+
+def calling(plain_call: Any, body: ClosedJaxpr, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    """A `jit` equation like `plain_call`, for another body."""
+    params = plain_call.params | {"jaxpr": body, "donated_invars": (False,) * len(operands)}
+    for side, count in (("in", len(operands)), ("out", len(results))):
+        params[f"{side}_shardings"] = (sharding_impls.UNSPECIFIED,) * count
+        params[f"{side}_layouts"] = (None,) * count
+    return plain_call.replace(invars=operands, outvars=results, params=params)
 
 
 def with_consts_as_inputs(closed: ClosedJaxpr) -> ClosedJaxpr:

@@ -1,13 +1,12 @@
 """The passes, in order: a traced program in, a rewritten program and the decisions out."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from jax.extend.core import ClosedJaxpr
 
 from reroll.errors import MemoryLimitError
 from reroll.loops import roll_loops
-from reroll.loops.decision import LoopDecision
+from reroll.loops.decision import LoopDecision, undone
 from reroll.memory.decision import TileDecision
 from reroll.memory.tiling import tile_arrays
 from reroll.options import Options, disabled
@@ -35,12 +34,5 @@ def rewrite(jaxpr: ClosedJaxpr, options: Options) -> Rewrite:
             tiled, tiles = tile_arrays(jaxpr, options)
         except MemoryLimitError as second:
             raise min(second, refusal, key=lambda error: error.needed) from None
-        loops = list(map(_undone, loops))
+        loops = [undone(loop, "rolled, the program would not meet memory_limit") for loop in loops]
     return Rewrite(tiled, tuple(loops), tuple(tiles))
-
-
-def _undone(loop: LoopDecision) -> LoopDecision:
-    if loop.form == "unrolled":
-        return loop
-    reason = "rolled, the program would not meet memory_limit"
-    return dataclasses.replace(loop, form="unrolled", reason=reason, equations_after=loop.equations_before)

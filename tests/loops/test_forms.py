@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.scipy.stats import cauchy, norm
 from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
 
 import reroll
@@ -372,3 +373,26 @@ def test_a_long_list_of_lists_is_joined_without_a_gather():
         return jnp.array([[jnp.sin(a * b) for b in xs] for a in xs])
 
     assert not {"gather", "slice"} & set(primitives(assert_rolls(products, normal(20))))
+
+
+def test_special_functions_are_batched():
+    def terms(xs):
+        return jnp.stack([norm.cdf(x) + cauchy.logcdf(x) + jnp.polyval(np.ones(3), x) for x in xs])
+
+    assert "batch" in {loop.form for loop in reroll.explain(terms, normal(N)).loops}
+    assert_rolls(terms, normal(N))
+
+
+@pytest.mark.skipif(not hasattr(jax.config, "jax_allowed_constants_max_bytes"), reason="an older JAX")
+def test_a_table_does_not_break_the_limit_on_constants():
+    def drift(x):
+        for i in range(N):
+            x = jnp.sin(x) + 0.01 * i
+        return x
+
+    jax.config.update("jax_allowed_constants_max_bytes", 100)
+    try:
+        assert_same(reroll.jit(drift)(1.0), jax.jit(drift)(1.0))
+        assert "jax_allowed_constants_max_bytes" in reroll.explain(drift, 1.0).loops[0].reason
+    finally:
+        jax.config.update("jax_allowed_constants_max_bytes", -1)

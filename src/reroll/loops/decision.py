@@ -1,6 +1,6 @@
 """What became of a loop, and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from reroll.graph.source import Place
@@ -16,3 +16,9 @@ class LoopDecision:
     reason: str
     equations_before: int
     equations_after: int
+
+
+def undone(loop: LoopDecision, reason: str) -> LoopDecision:
+    if loop.form == "unrolled":
+        return loop
+    return replace(loop, form="unrolled", reason=reason, equations_after=loop.equations_before)

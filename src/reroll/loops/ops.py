@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,10 @@ class Type:
     def holds(self, kind: Any) -> bool:
         return self.stackable and jax.dtypes.issubdtype(self.aval.dtype, kind)
 
+    @property
+    def float_bits(self) -> int:
+        return jnp.finfo(self.aval.dtype).bits if self.holds(jnp.inexact) else 0
+
 
 @dataclass(frozen=True, slots=True)
 class Load:
@@ -40,6 +45,7 @@ class Load:
     singular: bool = False  # whether its slope can be infinite
     calls: float = 0  # those of the launches that go to a library
     shuffles: bool = False  # whether it moves elements to other positions
+    narrows: int = 0  # the bits of the widest floats of which it makes narrower ones
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -52,6 +58,7 @@ class Load:
             any(load.singular for load in loads),
             times * sum(load.calls for load in loads),
             any(load.shuffles for load in loads),
+            max((load.narrows for load in loads), default=0),
         )
 
 
@@ -62,6 +69,7 @@ class Op:
     load: Load
     pure: bool = True
     effectful: bool = False
+    shareable: bool = field(default=True, kw_only=True)  # one run may stand for all on equal operands
 
 
 @dataclass(eq=False, slots=True)

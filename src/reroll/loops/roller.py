@@ -13,10 +13,11 @@ from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies, map_equ
 from reroll.graph.collector import collecting_rarely
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
+from reroll.loops.casts import differentiated_as
 from reroll.loops.check import check_plan
 from reroll.loops.costs import current_costs
 from reroll.loops.dataflow import FEWEST_REPEATS, Graph, Site
-from reroll.loops.decision import LoopDecision
+from reroll.loops.decision import LoopDecision, undone
 from reroll.loops.emit.steps import Emitter
 from reroll.loops.emit.store import Store
 from reroll.loops.estimate import Setting
@@ -33,7 +34,11 @@ _WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
 
 def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[LoopDecision]]:
     """`jaxpr` with its loops rolled, or the same object if none is, and what became of each loop."""
-    return _Roller(options, emits=True).run(jaxpr)
+    roller = _Roller(options, emits=True)
+    rolled, found = roller.run(jaxpr)
+    if roller.shared_casts:
+        rolled = differentiated_as(rolled, lambda: _Roller(options, True, keep_casts=True).run(jaxpr)[0])
+    return rolled, found
 
 
 def survey_loops(jaxpr: ClosedJaxpr) -> list[LoopDecision]:
@@ -45,6 +50,8 @@ def survey_loops(jaxpr: ClosedJaxpr) -> list[LoopDecision]:
 class _Roller:
     options: Options
     emits: bool
+    keep_casts: bool = False
+    shared_casts: bool = False
     catalogue: Catalogue = field(default_factory=Catalogue)
     decisions: list[LoopDecision] = field(default_factory=list)
     done: dict[int, tuple[ClosedJaxpr | None, Any]] = field(default_factory=dict)  # None: unchanged
@@ -52,6 +59,9 @@ class _Roller:
     def run(self, jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, list[LoopDecision]]:
         with collecting_rarely():
             rolled = self._guarded(jaxpr, 1, nested=False)
+        if _jax.has_forbidden_constants(rolled):
+            reason = "its table of constants would exceed jax_allowed_constants_max_bytes"
+            return jaxpr, [undone(loop, reason) for loop in dict.fromkeys(self.decisions)]
         return rolled, list(dict.fromkeys(self.decisions))
 
     def _guarded(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
@@ -66,7 +76,7 @@ class _Roller:
 
     def _roll(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
         if may_repeat(jaxpr):
-            graph, constants = normalised(jaxpr, self.catalogue)
+            graph, constants = normalised(jaxpr, self.catalogue, self.keep_casts)
             notes: dict[Site, str] = {}
             setting = Setting(current_costs(), self.options.optimize, runs, sharded=self._is_sharded(graph))
             steps = Planner(graph, setting, self.options.reorder_sums, notes).plan()
@@ -74,6 +84,7 @@ class _Roller:
             if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
                 if self.emits:
                     check_plan(graph, steps, self.options.reorder_sums)
+                    self.shared_casts |= graph.repeats_casts
                     return self._emit(jaxpr, graph, constants, steps, runs, nested)
                 for node in {id(graph.ops[node]): node for node in graph.nodes}.values():
                     self._inside(graph.eqns[node], runs)

@@ -28,14 +28,16 @@ _VIEWS = """broadcast_in_dim reshape squeeze copy stop_gradient name iota real i
 _SHUFFLES = "transpose rev slice dynamic_slice concatenate stack split unstack pad tile"
 _ARITHMETIC = """add add_any sub mul neg abs sign max min clamp select_n square integer_pow floor ceil round
     and or xor not shift_left shift_right_logical shift_right_arithmetic population_count clz eq ne lt le
-    gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square"""
+    gt ge lt_to le_to eq_to is_finite convert_element_type reduce_precision nextafter one_minus_square
+    fma fmuladd mulhi polynomial"""
 _FUNCTIONS = """div rem sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan
-    atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e"""
+    atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e
+    sinpi cospi tanpi asinpi acospi atanpi atan2pi exp2m1 log2p1"""
 _KERNELS = """reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor
     cumsum cumprod cummax cummin cumlogsumexp reduce_window_sum reduce_window_max reduce_window_min
     dot_general dynamic_update_slice scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"""
 _ALGORITHMS = """fft sort top_k cholesky triangular_solve lu lu_pivots_to_permutation igamma igammac
-    polygamma zeta"""
+    igamma_grad_a polygamma zeta"""
 # Pure only with threefry keys: `Op` checks the key's type.
 _RANDOM = "random_seed random_split random_fold_in random_bits threefry2x32"
 _KEY_MOVES = "random_wrap random_unwrap random_clone"
@@ -56,10 +58,14 @@ RULES: dict[str, Rule] = {
 # not be linear (it may clip), so sharing or batching its calls would change the gradient.
 AS_PURE_AS_BODY = frozenset({"jit", "closed_call", "remat2", "scan", "custom_jvp_call"})
 
+# Not all are batched, but if their bodies are shareable too, one run can stand for all on equal operands.
+_UNBATCHED = """cond platform_index custom_linear_solve conv_general_dilated eig eigh svd qr geqrf geqp3 ormqr
+    householder_product schur hessenberg tridiagonal tridiagonal_solve"""
+SHAREABLE = AS_PURE_AS_BODY | frozenset(_UNBATCHED.split())
+
 # Their slope is infinite somewhere, typically at the zeros that a loop starts from.
-_SINGULAR = (
-    "div sqrt rsqrt cbrt log log2 log1p pow asin acos atan2 acosh atanh erf_inv lgamma digamma cholesky"
-)
+_SINGULAR = """div sqrt rsqrt cbrt log log2 log1p log2p1 pow asin acos atan2 asinpi acospi atan2pi acosh atanh
+    erf_inv lgamma digamma cholesky"""
 SINGULAR = frozenset(_SINGULAR.split())
 
 # Accumulations that may become reductions: always for exact types, and these also for floats.

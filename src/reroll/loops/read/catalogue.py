@@ -21,6 +21,7 @@ from reroll.loops.rules import (
     LOOPED,
     OPAQUE,
     RULES,
+    SHAREABLE,
     SINGULAR,
     TINY_PRODUCT,
     Rule,
@@ -52,6 +53,7 @@ class Skeleton:
     inner: tuple[Inner, ...]
     load: Load
     pure: bool
+    shareable: bool
 
 
 Described = tuple[Primitive, tuple[Inner, ...]]
@@ -126,7 +128,9 @@ class Catalogue:
             load = _load_of(name, eqn, rule, operands, results)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
         pure = pure and not eqn.effects and all(map(_batches_exactly, (*operands, *results)))
-        return Primitive(name, results, load, pure, bool(eqn.effects))
+        known = rule.pure or name in SHAREABLE
+        shareable = known and not eqn.effects and all(body.shareable for body in bodies)
+        return Primitive(name, results, load, pure, bool(eqn.effects), shareable=shareable)
 
     def skeleton(self, body: Any) -> Skeleton:
         if id(body) not in self._skeletons:
@@ -172,7 +176,8 @@ class Catalogue:
         tokens.append(use(RESULTS, closed.jaxpr.outvars))
         distinct, sharing = _without_repeats(inner)
         token = self._tokens.setdefault((*tokens, sharing), len(self._tokens))
-        return Skeleton(token, distinct, Load.total([op.load for op in ops]), all(op.pure for op in ops))
+        pure, shareable = all(op.pure for op in ops), all(op.shareable for op in ops)
+        return Skeleton(token, distinct, Load.total([op.load for op in ops]), pure, shareable)
 
     def _exact(self, body: Any) -> Hashable:
         skeleton = self.skeleton(body)
@@ -193,6 +198,7 @@ def _batches_exactly(kind: Type) -> bool:
 
 def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
     is_product = name == "dot_general"
+    widest = max((kind.float_bits for kind in operands), default=0)
     return Load(
         kernels=not rule.fusible,
         calls=rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT),
@@ -201,6 +207,7 @@ def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], res
         products=is_product and not eqn.params["dimension_numbers"][1][0],
         singular=name in SINGULAR,
         shuffles=rule.shuffles,
+        narrows=widest * any(0 < kind.float_bits < widest for kind in results),
     )
 
 

@@ -6,22 +6,44 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
-from reroll.loops.dataflow import Family, Graph
+from reroll.loops.casts import keep_in_place, repeated_casts
+from reroll.loops.dataflow import NOBODY, Family, Graph
 from reroll.loops.ops import Primitive
+from reroll.loops.read.calls import CallSplitter
 from reroll.loops.read.catalogue import Catalogue, Inner
 from reroll.loops.read.reader import Reader
+from reroll.loops.rules import SUMS
+
+_MOST_STORED_TERMS = 1 << 17  # bytes; below this, storing them costs less than one more equation
 
 
-def normalised(jaxpr: ClosedJaxpr, catalogue: Catalogue) -> tuple[Graph, list[Any]]:
-    """The graph, and the values of the inputs that it has before those of `jaxpr`."""
-    reader = Reader(catalogue)
+def normalised(jaxpr: ClosedJaxpr, catalogue: Catalogue, keep_casts: bool = False) -> tuple[Graph, list[Any]]:
+    """The graph, and the values of the inputs that it has before those of `jaxpr`.
+
+    `keep_casts` leaves in each iteration its own copy of a cast to a narrower type: see `loops/casts.py`.
+    """
+    splitter = CallSplitter(catalogue)
+    graph, constants = _read(jaxpr, Reader(catalogue, splitter), keep_casts)
+    if splitter.choose(graph):
+        graph, constants = _read(jaxpr, Reader(catalogue, splitter), keep_casts)
+    _set_singularities_apart(graph)
+    _set_last_terms_apart(graph)
+    return graph, constants
+
+
+def _read(jaxpr: ClosedJaxpr, reader: Reader, keep_casts: bool) -> tuple[Graph, list[Any]]:
     constants = reader.read(jaxpr)
     graph = reader.graph
     _lift_inner_values(graph, reader.inner)
     _drop_dead(graph)
     _sink_rows(graph, reader.unstacked)
-    _share_repeated_work(graph)
-    _set_singularities_apart(graph)
+    same = _equal_values(graph)
+    casts = repeated_casts(graph, same)
+    graph.repeats_casts = bool(casts)
+    if casts and keep_casts:
+        keep_in_place(graph, casts)
+        same = _equal_values(graph)
+    _share_repeated_work(graph, same)
     return graph, constants
 
 
@@ -75,22 +97,27 @@ def _sink_rows(graph: Graph, unstacked: set[int]) -> None:
     graph.nodes = order + sorted(waiting)
 
 
-def _share_repeated_work(graph: Graph) -> None:
+def _equal_values(graph: Graph) -> list[int]:
+    """For each value, the first one of its family that is known to be equal."""
+    args, ops, families = graph.args, graph.ops, graph.families
+    same = list(range(len(args)))
+    first: dict[Any, int] = {}
+    for node in graph.nodes:
+        op = ops[node]
+        if op.shareable:
+            leader = first.setdefault((families[node], op, *[same[arg] for arg in args[node]]), node)
+            if leader != node:
+                same[node : node + len(op.results)] = graph.results(leader)
+    return same
+
+
+def _share_repeated_work(graph: Graph, same: list[int]) -> None:
     """Compute once what a family computes over and over, as XLA would in the unrolled program.
 
     A family with only a few duplicates keeps them, since dropping those would make its loop irregular.
     """
-    args, ops, families = graph.args, graph.ops, graph.families
-    same = list(range(len(args)))  # an earlier value known to be equal
-    first: dict[Any, int] = {}
-    duplicates = []
-    for node in graph.nodes:
-        op = ops[node]
-        if op.pure:
-            leader = first.setdefault((families[node], op, *[same[arg] for arg in args[node]]), node)
-            if leader != node:
-                duplicates.append(node)
-                same[node : node + len(op.results)] = graph.results(leader)
+    args, families = graph.args, graph.families
+    duplicates = [node for node in graph.nodes if same[node] != node]
     repeats = collections.Counter(map(families.__getitem__, duplicates))
     sizes = collections.Counter(map(families.__getitem__, graph.nodes)) if repeats else repeats
     dropped = {node for node in duplicates if 3 * repeats[families[node]] > sizes[families[node]]}
@@ -130,3 +157,18 @@ def _set_singularities_apart(graph: Graph) -> None:
         for node, role in zip(nodes[:-1], roles):
             if role != usual:
                 families[node] = family.relative(role)
+
+
+def _set_last_terms_apart(graph: Graph) -> None:
+    """End a sum's family before a term that is unlike the others, as the last step of a gradient often is.
+
+    That term comes after the loop. The whole sum would have to wait for it, and store all its other terms.
+    """
+    families, producers = graph.families, graph.producers
+    sizes = collections.Counter(map(families.__getitem__, graph.nodes))
+    lasts = {families[node]: node for node in graph.nodes}
+    for family, node in lasts.items():
+        if graph.ops[node].name in SUMS and sizes[family] * graph.types[node].nbytes > _MOST_STORED_TERMS:
+            sources = {families[producers[arg]] for arg in graph.args[node] if producers[arg] != NOBODY}
+            if family in sources and any(sizes[source] == 1 for source in sources):
+                families[node] = family.relative("last")

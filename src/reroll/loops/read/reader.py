@@ -13,6 +13,7 @@ from reroll import _jax
 from reroll.loops.dataflow import FEWEST_REPEATS, Family, Graph
 from reroll.loops.ops import Load, Op
 from reroll.loops.read import operands, windows
+from reroll.loops.read.calls import CallSplitter
 from reroll.loops.read.catalogue import Catalogue, Inner, as_constant
 from reroll.loops.read.glance import is_wide_call, passes_residuals_of_a_loop
 from reroll.loops.read.rotations import read_roll
@@ -43,8 +44,8 @@ class Scope:
 
 
 class Reader:
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue = catalogue
+    def __init__(self, catalogue: Catalogue, splitter: CallSplitter) -> None:
+        self.catalogue, self._splitter = catalogue, splitter
         self.graph = Graph()
         self.inner: dict[int, tuple[Inner, ...]] = {}  # by node
         self.unstacked: set[int] = set()  # reads that are placed, and get a family, by their first use
@@ -67,7 +68,7 @@ class Reader:
         for var, const in zip(closed.jaxpr.constvars, closed.consts):
             env[var] = self._constant(var.aval, const)
         literal, outer, self.families = self._literal, self.families, scope.families
-        for eqn in scope.eqns:
+        for eqn in self._splitter.split(scope.eqns):
             args = tuple([literal(atom) if type(atom) is Literal else env[atom] for atom in eqn.invars])
             special = _SPECIAL.get(eqn.primitive.name)
             results = special(self, eqn, args) if special else None

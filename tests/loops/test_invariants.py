@@ -1,0 +1,114 @@
+"""Work that is the same on every iteration: it runs once, and its derivative stays JAX's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
+
+import reroll
+from reroll.graph.bodies import bodies_of
+
+N, WIDTH = 30, 48
+NOISE = normal(WIDTH, WIDTH) / WIDTH
+MATRIX, START = jnp.eye(WIDTH) + NOISE @ NOISE.T + jnp.diag(jnp.linspace(0, 1, WIDTH)), normal(WIDTH)
+
+
+def largest_array(jaxpr):
+    sizes = [var.aval.size for eqn in jaxpr.eqns for var in eqn.outvars]
+    return max([0, *sizes, *[largest_array(body) for eqn in jaxpr.eqns for body in bodies_of(eqn)]])
+
+
+@jax.jit
+def masked(w, h):
+    lower = jnp.tril(w) * np.linspace(1, 2, WIDTH, dtype=np.float32)
+    return lower @ h, lower, lower, w, 1.0
+
+
+STEPS = {
+    "solve": jnp.linalg.solve,
+    "solve, with the matrix built anew": lambda a, h: jnp.linalg.solve(a + jnp.eye(WIDTH), h),
+    "eigenvalues": lambda a, h: jnp.linalg.eigvalsh(a) * h,
+    "results that are fixed": lambda a, h: (out := masked(a, h))[0] + (out[1] + out[2] - out[3])[3] * out[4],
+    "nested calls": jax.jit(lambda a, h: jnp.linalg.solve(a.T, masked(a, h)[0])),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_gradient_does_not_store_shared_work_for_each_iteration(name):
+    def loss(a, h):
+        for _ in range(N):
+            h = jnp.tanh(STEPS[name](a, h)) + START
+        return h.sum()
+
+    inside = assert_rolls(jax.grad(loss), MATRIX, START, tolerance=1e-4)
+    outside = jax.jit(reroll.grad(loss)).trace(MATRIX, START)
+    assert_same(outside.lower().compile()(MATRIX, START), jax.grad(loss)(MATRIX, START), 1e-4)
+    assert max(largest_array(inside), largest_array(outside.jaxpr)) < N * MATRIX.size / 2
+
+
+def test_a_split_call_may_hold_a_number_that_varies():
+    def run(a, h):
+        for i in range(N):
+            h = jax.jit(lambda a, h, i=i: jnp.tanh(jnp.sin(a) @ h) + i / N)(a, h)
+        return h
+
+    assert_rolls(run, MATRIX, START)
+
+
+def test_a_rule_that_clips_is_not_moved_out_of_a_call():
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, change: (jnp.clip(change, -1, 1),))
+    step = jax.jit(lambda a, h: h + clipped(jnp.sin(a)).sum(0) * 2)
+
+    def loss(a, h):
+        for _ in range(N):
+            h = step(a, h)
+        return h.sum()
+
+    assert_same(reroll.grad(loss)(MATRIX, START), N * jnp.cos(MATRIX))
+
+
+def recurrence(w, xs):
+    h = xs[0]
+    for x in xs:
+        h = jnp.maximum(h + w.astype(xs.dtype) * x, -1)
+    return h.astype(w.dtype).sum()
+
+
+def independent(w, xs, layer=lambda w, x: (w + 0).astype(x.dtype) * x):
+    return sum(layer(w, x).astype(w.dtype).sum() for x in xs)
+
+
+def in_a_call(w, xs):
+    return independent(w, xs, jax.jit(lambda w, x: w.astype(x.dtype) * x))
+
+
+@pytest.mark.parametrize("loss", [recurrence, independent, in_a_call])
+@pytest.mark.parametrize(("dtype", "value"), [(jnp.bfloat16, 1), (jnp.float16, 1000)])
+def test_the_gradient_of_a_repeated_cast_is_summed_in_the_wide_type(loss, dtype, value):
+    w, xs = jnp.full(2, 2.0**-10), jnp.full((301, 2), value, dtype)
+    for gradient in (reroll.grad(loss), jax.grad(reroll.jit(loss)), jax.grad(reroll.roll(reroll.jit(loss)))):
+        traced = jax.jit(gradient).trace(w, xs)
+        assert len(primitives(traced.jaxpr)) < 301
+        np.testing.assert_array_equal(traced.lower().compile()(w, xs), [301 * value] * 2)
+
+
+def test_a_repeated_cast_is_still_shared_and_batched_when_not_differentiated():
+    def layers(w, xs):
+        return jnp.stack([w.astype(x.dtype) @ x for x in xs]), jnp.argmax(w)
+
+    xs = jnp.ones((N, WIDTH), jnp.bfloat16)
+    assert "scan" not in primitives(rolled_jaxpr(layers, MATRIX, xs))
+    ours, theirs = (
+        jax.jvp(lambda w, f=f: f(w, xs), (MATRIX,), (NOISE,)) for f in (reroll.jit(layers), layers)
+    )
+    for mine, expected in zip(ours, theirs):
+        assert_same(mine[0].astype(float), expected[0].astype(float), 1e-2)
+
+
+def test_a_repeated_cast_of_a_value_that_the_function_closes_over():
+    def loss(w):
+        return reroll.roll(lambda: recurrence(w, jnp.ones((301, 2), jnp.bfloat16)))()
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(jnp.ones(2)), [301, 301])
