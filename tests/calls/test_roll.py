@@ -123,3 +123,17 @@ def test_a_loop_over_concrete_data_rolls(rows):
 
 def test_a_result_that_is_no_pytree_holds_no_tracer():
     assert reroll.roll(lambda x: SimpleNamespace(y=2 * x))(jnp.ones(())).y + 1 == 3
+
+
+def test_a_jitted_function_keeps_its_compiler_options():
+    def vanish(x):
+        for _ in range(30):
+            x = x * 0.5
+        return x
+
+    keeping_subnormals = jax.jit(vanish, compiler_options={"xla_cpu_ftz": False})
+    x = jnp.full(4, 1e-30)
+    assert (
+        np.asarray(reroll.roll(keeping_subnormals)(x)).tobytes()
+        == np.asarray(keeping_subnormals(x)).tobytes()
+    )

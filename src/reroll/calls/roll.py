@@ -40,7 +40,9 @@ def roll(
     def rolled(*args: Any, **kwargs: Any) -> Any:
         if disabled() or jax.config.jax_disable_jit or (call := _traced(opened, args, kwargs)) is None:
             return opened(*args, **kwargs)
-        jaxpr = rewrite(call.jaxpr, options).jaxpr
+        # A jitted function's compiler options count only while it is called from outside any other.
+        has_options = not _jax.is_under_jit() and any(map(_jax.has_compiler_options, call.jaxpr.eqns))
+        jaxpr = call.jaxpr if has_options else rewrite(call.jaxpr, options).jaxpr
         if jaxpr is call.jaxpr or _jax.is_under_jit():
             return call.result.fill(_jax.inline(jaxpr, call.inputs))
         # Run one operation at a time, each new loop would be compiled again on every call.
