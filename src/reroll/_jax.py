@@ -449,6 +449,11 @@ class _NeedsNoLapack(tuple[str, ...]):
     """The platforms of an export that does no linear algebra."""
 
 
+def leave_partitioning_to_xla(primitive: Any) -> None:
+    """Under `jax_partitioning`, new in JAX 0.12.2, a primitive must say how it is split among devices."""
+    getattr(core, "collective_rules", {})[primitive] = lambda *_, **__: None
+
+
 def load_export(serialized: bytearray) -> Any:
     """`jax.export.deserialize`, but calling the result imports SciPy, a quarter second, only if needed."""
     exported = jax.export.deserialize(serialized)
