@@ -86,6 +86,10 @@ def stacking(n):
     return (lambda *rows: jnp.stack(rows)), [jnp.ones(4) + i for i in range(n)]
 
 
+def storing(n):
+    return (lambda x: jnp.stack([lax.pad(x, 0.0, [(i, -i, 0)]) * x for i in range(n)])), [jnp.ones(256)]
+
+
 def picking(n):
     def fn(rows):
         return [lax.dynamic_index_in_dim(rows, lax.optimization_barrier(jnp.uint32(i))) for i in range(n)]
@@ -109,6 +113,7 @@ def main():
     measured = {
         "compile_equation": compile_equation,
         "compile_loop": slopes(loops, 2, 12)[0],
+        "compile_kernel": slopes(storing, 16, 64)[0],
         "compile_stacking": compile_stacking,
         "compile_picking": compile_picking,
         "call": measure(lambda x: x + 1, [jnp.ones(4)])[1],

@@ -55,6 +55,11 @@ def _step(a, b):
     return jnp.tanh(a - b), 0.5 * b + 0.1 * a
 
 
+@jax.jit
+def _layer(w, x):
+    return jnp.tanh(jnp.tril(jnp.sin(w)) @ x)
+
+
 def _assign(**formulas):
     """A statement that sets the named variables at once."""
 
@@ -102,6 +107,10 @@ STATEMENTS = {
     "strided row": _assign(b=lambda s, i: 0.5 * s.b - s.xs[2 * i]),
     "element": _assign(a=lambda s, i: 0.5 * s.a + s.xs[i, i % WIDTH]),
     "window": _assign(b=lambda s, i: 0.5 * s.b + s.xs[i : i + WIDTH, 1]),
+    "comb": _assign(a=lambda s, i: 0.5 * s.a + s.xs.ravel()[i : i + 15 : 7]),
+    "combs": _assign(b=lambda s, i: jnp.sin(s.b + s.table[i % 6 :: 6, i % 2 :: 2][:4, 0].sum())),
+    "solve": _assign(a=lambda s, i: jnp.linalg.solve(s.w + 5 * jnp.eye(WIDTH), s.a + s.xs[i])),
+    "partly fixed call": _assign(b=lambda s, i: _layer(s.w, s.b)),
     "literal": _assign(a=lambda s, i: jnp.cos(s.a + 0.1 * i)),
     "numpy constant": _assign(b=lambda s, i: 0.5 * s.b + np.linspace(0, i / 9, WIDTH, dtype=np.float32)),
     "power": _assign(total=lambda s, i: s.total + jnp.sum(jnp.tanh(s.b) ** i)),
@@ -145,7 +154,7 @@ STATEMENTS = {
     "comprehension": lambda s, i: s.collected.append(jnp.array([jnp.sin(e * i) for e in s.xs[i]])),
 }
 # These make iterations differ in ways that may rightly stop a loop from rolling.
-_IRREGULAR = {"varying rule", "triangle", "look far back", "periodic", "look back"}
+_IRREGULAR = {"varying rule", "triangle", "look far back", "periodic", "look back", "combs"}
 _REVERSE_ONLY = {"custom vjp"}
 
 NEAR_MISSES = {

@@ -14,6 +14,7 @@ from rolling import assert_same
 
 import reroll
 from reroll.loops import costs
+from reroll.loops.read import calls, normalise
 
 EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "12"))
 SEED = int(os.environ.get("REROLL_FUZZ_SEED", "0"))
@@ -27,7 +28,11 @@ executed = interpreted if os.environ.get("REROLL_FUZZ_INTERPRET") else jax.jit
 
 def compare(program: Program, cramped: bool):
     rolled = functools.partial(reroll.roll, optimize=program.optimize)
-    with mock.patch.object(costs, "CPU", CRAMPED if cramped else EAGER):
+    with (
+        mock.patch.object(costs, "CPU", CRAMPED if cramped else EAGER),
+        mock.patch.object(calls, "_LEAST_STORED", 0),
+        mock.patch.object(normalise, "_MOST_STORED_TERMS", 0),
+    ):
         ours = executed(program.transformed(rolled))(*arguments())
         if program.is_regular and program.optimize == "compile" and program.trips >= 12:
             loops = reroll.explain(program, *arguments(), optimize="compile").loops

@@ -396,3 +396,31 @@ def test_a_table_does_not_break_the_limit_on_constants():
         assert "jax_allowed_constants_max_bytes" in reroll.explain(drift, 1.0).loops[0].reason
     finally:
         jax.config.update("jax_allowed_constants_max_bytes", -1)
+
+
+@pytest.mark.parametrize("length", [4 * N, 4 * N + 7])
+def test_a_strided_slice_that_moves(length):
+    def phases(x):
+        return sum(
+            jnp.tanh(x[i : 4 * N : N] * i).sum() + jnp.sin(x[i + 7 : i + 17 : 3]).sum() for i in range(N)
+        )
+
+    assert_rolls(phases, normal(length))
+    assert_rolls(jax.grad(phases), normal(length))
+
+
+def test_strided_windows_along_two_axes():
+    def convolve(image, weights):
+        taps = (image[i : i + 9 : 2, j : j + 13 : 3] @ weights[i, j] for i in range(6) for j in range(7))
+        return jnp.tanh(sum(taps)).sum()
+
+    assert_rolls(jax.value_and_grad(convolve, (0, 1)), normal(15, 20, 2), normal(6, 7, 2, 3) / 9)
+
+
+def test_a_sum_of_irregular_terms_that_would_fuse_stays_unrolled():
+    def delays(x, weights):
+        return sum(weights[i] * jnp.pad(x, (i, 0))[:512] for i in range(N))
+
+    loops = reroll.explain(delays, normal(512), normal(N)).loops
+    assert {loop.form for loop in loops} == {"unrolled"}
+    assert any("iterations that differ" in loop.reason for loop in loops)

@@ -112,6 +112,8 @@ def _trade(balance: Balance) -> str | None:
 def _no_saving(balance: Balance) -> str:
     if balance.apart < _MANY:
         return TOO_SHORT
+    if balance.unfused > -balance.saved:
+        return "its operands come from iterations that differ, and storing each would be slower to compile"
     return "stacking its separate arrays would take as long to compile as it does. Hold them with reroll.pack"
 
 

@@ -16,6 +16,7 @@ PASSES_TO_STORE = 3  # over an array with a row for each iteration: to clear, to
 class Costs:
     compile_equation: float
     compile_loop: float
+    compile_kernel: float
     compile_stacking: float  # for each separate array that becomes a row
     compile_picking: float  # for each row that becomes a separate array
     call: float
@@ -49,6 +50,7 @@ class Costs:
 CPU = Costs(
     compile_equation=1e-3,
     compile_loop=25e-3,
+    compile_kernel=9e-3,
     compile_stacking=0.5e-3,
     compile_picking=0.8e-3 if _jax.CPU_REUSES_SLICE_KERNELS else 12e-3,
     call=1.5e-5,

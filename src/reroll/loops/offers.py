@@ -1,7 +1,8 @@
 """The proposed steps as a network: what each would save, and the arrays that pass between them."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,13 +10,16 @@ import numpy as np
 from reroll.loops.costs import PASSES_TO_STORE
 from reroll.loops.dataflow import NOBODY, Graph
 from reroll.loops.estimate import Setting, as_rolled, as_traced, runs_cold
-from reroll.loops.plan import Rolled, columns, used_apart
+from reroll.loops.plan import Loop, Rolled, columns, used_apart
+
+_DEEPEST_RECIPE = 3  # operations
 
 
 @dataclass
 class _Flow:
     count: int = 0
     nbytes: int = 0
+    kernels: int = 0  # that XLA would compile only to store these values, which as traced it fuses away
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class Balance:
     extra: float = 0
     copied: int = 0  # bytes
     apart: int = 0  # arrays
+    unfused: float = 0  # compile seconds for kernels that only store operands
 
 
 def make_offers(graph: Graph, steps: list[Rolled], singles: list[int], setting: Setting) -> list[Offer]:
@@ -61,8 +66,18 @@ def _connect(graph: Graph, offers: list[Offer], singles: list[int], setting: Set
     for number, offer in enumerate(offers):
         owner[offer.step.nodes] = number
     producers = np.array(graph.producers)
+    recipes: dict[Hashable, int] = {}
     free = np.zeros(len(graph.types), bool)
     free[[*graph.constants, *(graph.inputs if setting.in_loop else ())]] = True
+
+    @functools.cache
+    def recipe(value: int, depth: int = _DEEPEST_RECIPE) -> int:
+        """Equal for values that one compiled kernel can make, and 0 for one that is stored anyway."""
+        node = graph.producers[value]
+        if node == NOBODY or graph.ops[node].load.kernels or not depth:
+            return 0
+        parts = graph.ops[node], *[recipe(arg, depth - 1) for arg in graph.args[node]]
+        return recipes.setdefault(parts, len(recipes) + 1)
 
     def flow(values: Iterable[int], taker: Offer | None) -> None:
         array = np.unique(np.fromiter(values, np.int64))
@@ -80,12 +95,18 @@ def _connect(graph: Graph, offers: list[Offer], singles: list[int], setting: Set
             else:
                 shared = taker.takes[None] if taker else offers[number].gives[None]
             shared.count += len(given)
+            if taker and _fuses(graph, taker.step) and (giver is None or _fuses(graph, giver.step)):
+                shared.kernels += max(len(set(map(recipe, given.tolist()))) - 1, 0)
             shared.nbytes += sum(graph.types[value].nbytes for value in given.tolist())
 
     for offer in offers:
         for column in columns(graph, offer.step):
             flow(column, offer)
     flow([*used_apart(graph, singles), *(() if setting.in_loop else graph.outputs)], None)
+
+
+def _fuses(graph: Graph, step: Rolled) -> bool:
+    return not (step.load if isinstance(step, Loop) else graph.ops[step.nodes[0]].load).kernels
 
 
 def balance_of(offers: Sequence[Offer], setting: Setting, versus_neighbours: bool = False) -> Balance:
@@ -103,15 +124,18 @@ def balance_of(offers: Sequence[Offer], setting: Setting, versus_neighbours: boo
             for other, flow in flows.items():
                 passes = PASSES_TO_STORE if flow.nbytes > costs.batch_bytes else 1
                 seconds = passes * flow.nbytes * costs.copied_byte + flow.count * costs.equation
+                unfused = flow.kernels * costs.compile_kernel
                 if other is None or other.declined:
                     balance.saved -= flow.count * apart
+                    balance.unfused += unfused * (flows is offer.takes)
                     balance.extra += seconds
                     balance.copied += flow.nbytes
                     balance.apart += flow.count
                     balance.base += flow.count * costs.leaf * (other is None and not setting.in_loop)
                 elif versus_neighbours:
-                    balance.saved += flow.count * spared
+                    balance.saved += flow.count * spared + unfused * (flows is offer.gives)
                     balance.extra -= seconds
+    balance.saved -= balance.unfused
     balance.base += costs.call / setting.runs
     return balance
 

@@ -110,6 +110,16 @@ class Pad(Windowed):
 
 
 @dataclass(eq=False, slots=True)
+class Fold(Op):
+    """The operand dealt into piles, so that `result[i, j]` is `operand[i::m, j::n]`, completed with zeros."""
+
+
+@dataclass(eq=False, slots=True)
+class Unfold(Op):
+    """The inverse of `Fold`."""
+
+
+@dataclass(eq=False, slots=True)
 class Power(Op):
     """`x ** n`, for an operand `n` from 0 to `2**bits - 1`."""
 

@@ -19,7 +19,7 @@ from reroll.loops.emit import arithmetic, windows
 from reroll.loops.emit.loop import emit_loop
 from reroll.loops.emit.looped import fit_for_a_loop
 from reroll.loops.emit.store import Store, over_rows
-from reroll.loops.ops import Guard, Op, Power, Primitive, Read, Rotate, Select, Windowed, Write
+from reroll.loops.ops import Fold, Guard, Op, Power, Primitive, Read, Rotate, Select, Unfold, Windowed, Write
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
 from reroll.loops.read.catalogue import Catalogue
 
@@ -113,6 +113,10 @@ class Emitter:
                     return [lax.integer_pow(operands[0], int(operands[1]))]
                 case Power():
                     return [arithmetic.power(op.bits, *operands)]
+                case Fold():
+                    return [windows.fold(operands[0], op.results[0].shape)]
+                case Unfold():
+                    return [windows.unfold(operands[0], op.results[0].shape)]
                 case Rotate():
                     return [windows.rotate(*operands)]
                 case Select():

@@ -1,6 +1,7 @@
 """Reads, writes and pads: one at a time, or many at once."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,9 +60,25 @@ def apply_window(op: Windowed, operands: Sequence[Any]) -> Any:
         case Write():
             return _store_block(op.mode, array, lax.reshape(operands[1], op.sizes), corner)
         case Pad() if _is_static(corner):
-            return _padded(array, corner, op.results[0].shape)
+            return _padded(lax.reshape(array, op.sizes), corner, op.results[0].shape)
         case _:
-            return _store_block("set", zeros(op.results[0].aval), array, corner)
+            return _store_block("set", zeros(op.results[0].aval), lax.reshape(array, op.sizes), corner)
+
+
+def fold(array: Any, shape: Sequence[int]) -> Any:
+    rank = array.ndim
+    piles, rows = shape[:rank], shape[rank:]
+    lengths = tuple(map(operator.mul, piles, rows))
+    whole = array if lengths == array.shape else _padded(array, [0] * rank, lengths)
+    cut = lax.reshape(whole, [size for pair in zip(rows, piles) for size in pair])
+    return lax.transpose(cut, (*range(1, 2 * rank, 2), *range(0, 2 * rank, 2)))
+
+
+def unfold(array: Any, shape: Sequence[int]) -> Any:
+    rank = len(shape)
+    cut = lax.transpose(array, [at for axis in range(rank) for at in (rank + axis, axis)])
+    whole = lax.reshape(cut, tuple(map(operator.mul, array.shape[:rank], array.shape[rank:])))
+    return _block(whole, [np.int32(0)] * rank, shape)
 
 
 def rotate(array: Any, *starts: Any) -> Any:

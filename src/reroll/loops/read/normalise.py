@@ -167,8 +167,12 @@ def _set_last_terms_apart(graph: Graph) -> None:
     families, producers = graph.families, graph.producers
     sizes = collections.Counter(map(families.__getitem__, graph.nodes))
     lasts = {families[node]: node for node in graph.nodes}
+    odd = {}
     for family, node in lasts.items():
-        if graph.ops[node].name in SUMS and sizes[family] * graph.types[node].nbytes > _MOST_STORED_TERMS:
+        if graph.ops[node].name in SUMS:
             sources = {families[producers[arg]] for arg in graph.args[node] if producers[arg] != NOBODY}
             if family in sources and any(sizes[source] == 1 for source in sources):
-                families[node] = family.relative("last")
+                odd[node] = sizes[family] * graph.types[node].nbytes
+    # The sums of one loop run together, so a small one would hold up the others.
+    for node in odd if sum(odd.values()) > _MOST_STORED_TERMS else ():
+        families[node] = families[node].relative("last")

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from reroll import _jax
 from reroll.loops.dataflow import FEWEST_REPEATS, Family, Graph
 from reroll.loops.ops import Load, Op
-from reroll.loops.read import operands, windows
+from reroll.loops.read import operands, strides, windows
 from reroll.loops.read.calls import CallSplitter
 from reroll.loops.read.catalogue import Catalogue, Inner, as_constant
 from reroll.loops.read.glance import is_wide_call, passes_residuals_of_a_loop
@@ -42,6 +43,10 @@ class Scope:
             if len(eqns) < FEWEST_REPEATS or passes_residuals_of_a_loop(eqns[0])
         }
 
+    @functools.cached_property
+    def moving_combs(self) -> set[int]:
+        return strides.moving_combs(self.eqns)
+
 
 class Reader:
     def __init__(self, catalogue: Catalogue, splitter: CallSplitter) -> None:
@@ -50,7 +55,7 @@ class Reader:
         self.inner: dict[int, tuple[Inner, ...]] = {}  # by node
         self.unstacked: set[int] = set()  # reads that are placed, and get a family, by their first use
         self.made: dict[Any, Any] = {}  # operations that are not JAX's own, by what defines them
-        self.families = Families()
+        self.scope = Scope(Families(), ())
         self._absorbed = 0
         self._inlined = 0
 
@@ -59,7 +64,7 @@ class Reader:
         graph, type_of, opaque = self.graph, self.catalogue.type_of, list[Any]()
         self._opaque, self._opaque_values = opaque, dict[int, int]()
         arguments = [graph.add_value(type_of(var.aval)) for var in closed.jaxpr.invars]
-        graph.outputs = self._read(closed, arguments, Scope(self.families, closed.jaxpr.eqns))
+        graph.outputs = self._read(closed, arguments, Scope(Families(), closed.jaxpr.eqns))
         graph.inputs += arguments
         return opaque
 
@@ -67,11 +72,13 @@ class Reader:
         env = dict(zip(closed.jaxpr.invars, arguments))
         for var, const in zip(closed.jaxpr.constvars, closed.consts):
             env[var] = self._constant(var.aval, const)
-        literal, outer, self.families = self._literal, self.families, scope.families
+        literal, outer, self.scope = self._literal, self.scope, scope
         for eqn in self._splitter.split(scope.eqns):
             args = tuple([literal(atom) if type(atom) is Literal else env[atom] for atom in eqn.invars])
-            special = _SPECIAL.get(eqn.primitive.name)
-            results = special(self, eqn, args) if special else None
+            results = None
+            for special in _SPECIAL.get(eqn.primitive.name, ()):
+                if (results := special(self, eqn, args)) is not None:
+                    break
             if results is None and eqn.primitive.name == "jit":
                 results = self._inline(eqn, args, scope)
             if results is None:
@@ -82,7 +89,7 @@ class Reader:
                 env[eqn.outvars[0]] = results
             else:
                 env.update(zip(eqn.outvars, self.graph.results(results)))
-        self.families = outer
+        self.scope = outer
         return [literal(atom) if type(atom) is Literal else env[atom] for atom in closed.jaxpr.outvars]
 
     def _literal(self, atom: Literal) -> int:
@@ -109,7 +116,7 @@ class Reader:
         return node
 
     def add(self, op: Op, args: tuple[int, ...], eqn: JaxprEqn) -> int:
-        family = self.families.of(eqn, op)
+        family = self.scope.families.of(eqn, op)
         if self._absorbed:
             family.absorbed += self._absorbed
             self._absorbed = 0
@@ -127,7 +134,7 @@ class Reader:
         if self._inlined + len(body.eqns) > _MOST_INLINED:
             return None
         self._inlined += len(body.eqns)
-        family: Family = self.families.of(eqn, _CALL)
+        family: Family = scope.families.of(eqn, _CALL)
         if family not in scope.callees:
             scope.callees[family] = Scope(Families(family.site), ())
         shared = scope.callees[family]
@@ -138,4 +145,6 @@ class Reader:
 
 
 _CALL = Op("jit", (), Load())
-_SPECIAL = operands.READERS | windows.READERS | {"jit": read_roll}
+_TABLES: tuple[Any, ...] = operands.READERS, windows.READERS, strides.READERS, {"jit": read_roll}
+# For each primitive, the readers to try in turn.
+_SPECIAL = {name: [table[name] for table in _TABLES if name in table] for name in itertools.chain(*_TABLES)}

@@ -41,7 +41,7 @@ def _starts(graph: Graph, node: int) -> list[int]:
     return starts
 
 
-def _read(
+def add_read(
     reader: "Reader",
     eqn: JaxprEqn,
     array: int,
@@ -96,7 +96,7 @@ def _is_plain(reader: "Reader", eqn: JaxprEqn, array: int) -> Type | None:
 def _slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
     if not (result := _is_plain(reader, eqn, args[0])) or not (starts := block_starts(eqn)):
         return None
-    return _read(reader, eqn, args[0], starts, result.shape, (), result)
+    return add_read(reader, eqn, args[0], starts, result.shape, (), result)
 
 
 def _clamped(graph: Graph, values: Args, shape: Shape, sizes: Shape) -> list[int] | None:
@@ -110,7 +110,7 @@ def _dynamic_slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
     if not (result := _is_plain(reader, eqn, args[0])):
         return None
     starts = _clamped(reader.graph, args[1:], reader.graph.types[args[0]].shape, result.shape)
-    return None if starts is None else _read(reader, eqn, args[0], starts, result.shape, (), result)
+    return None if starts is None else add_read(reader, eqn, args[0], starts, result.shape, (), result)
 
 
 def _squeeze(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
@@ -121,7 +121,7 @@ def _squeeze(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
     dropped = tuple(eqn.params["dimensions"])
     if source.dropped:
         shape = graph.types[args[0]].shape
-        return _read(reader, eqn, args[0], [0] * len(shape), shape, dropped, result)
+        return add_read(reader, eqn, args[0], [0] * len(shape), shape, dropped, result)
     block = graph.args[args[0]]
     op = _op(reader, Read, graph.types[block[0]], source.sizes, result, dropped)
     return reader.add(op, block, eqn)
@@ -134,7 +134,7 @@ def _unstack(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
     sizes, starts, rows = (*shape[:axis], 1, *shape[axis + 1 :]), [0] * len(shape), []
     for row in range(shape[axis]):
         starts[axis] = row
-        rows.append(_read(reader, eqn, args[0], starts, sizes, (axis,), result))
+        rows.append(add_read(reader, eqn, args[0], starts, sizes, (axis,), result))
     reader.unstacked.update(rows)
     return rows
 
@@ -150,7 +150,7 @@ def _split(reader: "Reader", eqn: JaxprEqn, args: Args) -> list[int] | None:
     if is_sharded or (len(pieces) <= _MOST_NAMED_PIECES and not are_chunks):
         return None
     for piece in pieces:
-        blocks.append(_read(reader, eqn, args[0], starts, piece.shape, (), piece))
+        blocks.append(add_read(reader, eqn, args[0], starts, piece.shape, (), piece))
         starts[axis] += piece.shape[axis]
     reader.unstacked.update(blocks)
     return blocks
@@ -175,7 +175,7 @@ def _dynamic_update_slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | 
         return None
     if (starts := _clamped(graph, args[2:], array.shape, update.shape)) is not None:
         return _write(reader, eqn, args[0], args[1], starts, update.shape, "set")
-    if not _is_zeros(graph, args[0]) or any(graph.types[start] is not INDEX for start in args[2:]):
+    if not is_zeros(graph, args[0]) or any(graph.types[start] is not INDEX for start in args[2:]):
         return None
     # The gradient of `table[token]`.
     op = _op(reader, Pad, array, update.shape, array, update)
@@ -186,7 +186,7 @@ def _dynamic_update_slice(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | 
     return reader.add(op, (args[1], *starts), eqn)
 
 
-def _is_zeros(graph: Graph, value: int) -> bool:
+def is_zeros(graph: Graph, value: int) -> bool:
     if graph.ops[value] and graph.ops[value].name == "broadcast_in_dim":
         value = graph.args[value][0]
     return value in graph.constants and not any(graph.constants[value].tobytes())
@@ -222,23 +222,33 @@ def _scatter(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
 
 def _pad(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
     graph, starts = reader.graph, block_starts(eqn)
-    if not starts or not _is_zeros(graph, args[1]) or not (result := _is_plain(reader, eqn, args[0])):
+    if not starts or not is_zeros(graph, args[1]) or not (result := _is_plain(reader, eqn, args[0])):
         return None
-    update = graph.types[args[0]]
-    op = _op(reader, Pad, result, update.shape, result, update)
-    return reader.add(op, (args[0], *[graph.index(int(starts[axis])) for axis in op.axes]), eqn)
+    return add_pad(reader, eqn, args[0], starts, graph.types[args[0]].shape, result)
+
+
+def add_pad(
+    reader: "Reader", eqn: JaxprEqn, update: int, starts: Sequence[int], sizes: Shape, result: Type
+) -> int:
+    graph = reader.graph
+    op = _op(reader, Pad, result, sizes, result, graph.types[update])
+    return reader.add(op, (update, *[graph.index(int(starts[axis])) for axis in op.axes]), eqn)
 
 
 def _add_any(reader: "Reader", eqn: JaxprEqn, args: Args) -> int | None:
-    """The gradient of `x[i]` adds a whole padded array, which is quadratic in a loop. Add in place."""
     graph = reader.graph
     for total, term in (args, args[::-1]):
-        if type(pad := graph.ops[term]) is Pad and graph.types[total] is graph.types[term]:
-            update, *starts = graph.args[term]
-            kind = graph.types[total]
-            op = _op(reader, Write, kind, pad.sizes, kind, "pad", graph.types[update])
-            return reader.add(op, (total, update, *starts), eqn)
+        if type(graph.ops[term]) is Pad and graph.types[total] is graph.types[term]:
+            return add_in_place(reader, eqn, total, term)
     return None
+
+
+def add_in_place(reader: "Reader", eqn: JaxprEqn, total: int, pad: int) -> int:
+    """The gradient of `x[i]` adds a whole padded array, which is quadratic in a loop."""
+    graph, kind = reader.graph, reader.graph.types[total]
+    update, *starts = graph.args[pad]
+    op = _op(reader, Write, kind, graph.ops[pad].sizes, kind, "pad", graph.types[update])
+    return reader.add(op, (total, update, *starts), eqn)
 
 
 READERS: dict[str, Callable[["Reader", JaxprEqn, Args], Any]] = {
