@@ -50,6 +50,11 @@ def test_a_lost_remainder(monkeypatch):
     assert_caught(lambda x: grid(x).sum(), "do not cover")
 
 
+def test_an_overlap_that_a_sum_would_count_twice(monkeypatch):
+    monkeypatch.setattr(plan.Tiling, "_overlaps", lambda *_: True)
+    assert_caught(lambda x: grid(x).sum(), "overlap of two blocks twice")
+
+
 def test_a_loop_whose_body_mixes_what_is_cut(monkeypatch):
     def smoothed(x):
         return lax.fori_loop(0, 2, lambda _, a: a - a.max(0), grid(x)).sum()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
+from jax.scipy.stats import norm
 from memory.tiling_support import assert_tiles, normal
 
 X, Y = normal(53), normal(47)
@@ -64,6 +65,8 @@ PROGRAMS = {
     "random rows": lambda x, y: jax.vmap(lambda key: jax.random.normal(key, (47,)))(
         jax.random.split(jax.random.key(0), 53)
     ).max(1),
+    "polynomials": lambda x, y: (jnp.polyval(y[:4], grid(x, y)) * norm.cdf(grid(x, y))).sum(1),
+    "gradient of erf": jax.grad(lambda x, y: lax.erf(grid(x, y)).sum(), (0, 1)),
     "complex": lambda x, y: jnp.exp(1j * grid(x, y)).sum(),
     "gradient of a tied max": jax.grad(
         lambda x, y: (jnp.round(grid(x, y)) + 0 * x[:, None] + y[0]).max(), (0, 1)

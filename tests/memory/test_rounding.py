@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jax.nn import logsumexp, softmax
 from jax.sharding import AxisType, NamedSharding
-from memory.tiling_support import assert_agree, assert_tiles, normal, tile_above
+from memory.tiling_support import assert_agree, assert_tiles, compile_quickly, normal, run, tile_above
 
 import reroll
 from reroll.errors import MemoryLimitError
@@ -61,6 +62,92 @@ def test_the_gradient_of_an_extreme_finds_its_element(axis, kind, drift):
     mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
     with jax.set_mesh(mesh):
         assert_tiles(gradient, jax.device_put(X, NamedSharding(mesh, jax.P("rows"))), Y, big=200)
+
+
+def repeated(values, copies):
+    return np.resize(values[: len(values) // copies], len(values))
+
+
+def both_extremes(s, axis=0):
+    s = abs(s)  # so that any drift takes one of the two away from its duplicates
+    return s.max(axis).sum() * s.min(1).sum()
+
+
+@pytest.mark.parametrize(("copies", "axis"), [(2, 0), (4, 0), (3, None), (24, 0)])
+def test_duplicates_share_the_gradient_of_an_extreme(copies, axis, drift):
+    gradient = jax.grad(lambda x, y: both_extremes(scores(x, y), axis), (0, 1))
+    assert_tiles(gradient, repeated(X, copies), repeated(Y, 3), big=200)
+
+
+@pytest.mark.parametrize(("axis", "kind"), [(None, AxisType.Auto), (0, AxisType.Explicit)])
+def test_duplicates_in_other_shards_share_it_too(axis, kind, drift):
+    gradient = jax.grad(lambda x, y: both_extremes(scores(x, y), axis), (0, 1))
+    mesh = jax.make_mesh((2,), ("rows",), axis_types=(kind,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(repeated(X, 4), NamedSharding(mesh, jax.P("rows")))
+        assert_tiles(gradient, x, repeated(Y, 3), big=200)
+
+
+MASKS = {
+    "plain": lambda s: (s == s.max(0)) * 2 + (s > s.min(1, keepdims=True)),
+    "negated": lambda s: (-s == -s.min(0)) * 2 + (s >= s.max()),
+    "in a branch": lambda s: lax.cond(s.sum() < 1e3, lambda s, top: s == top, jnp.less, s, s.min(0)),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_all_duplicates_equal_their_extreme(name, drift):
+    def counts(x, y):
+        mask = MASKS[name](abs(scores(x, y)))
+        return mask.sum(0), mask.sum(1)
+
+    assert_tiles(counts, repeated(X, 4), repeated(Y, 2), big=400)
+
+
+@pytest.mark.parametrize(("copies", "big"), [(2, 100), (5, 500)])
+def test_duplicates_in_a_last_tile_are_rounded_like_the_others(copies, big, drift):
+    gradient = jax.grad(lambda x, y: both_extremes(scores(x, y)), (0, 1))
+    assert_tiles(gradient, repeated(normal(31), copies), repeated(normal(29), copies), big=big)
+
+
+@pytest.mark.parametrize("copies", [2, 5])
+def test_duplicates_that_a_last_tile_rounds_apart_lose_no_gradient(copies, drift):
+    def total(shift, x, y):
+        s = scores(x, y) + shift[:, None]
+        return jnp.square(s.max(0).sum() - s.min(1).sum() + s.mean())  # a sum allows no overlap
+
+    args = np.zeros(31, np.float32), repeated(normal(31), copies), repeated(normal(29), copies)
+    traced, tiled, _ = tile_above(100, jax.grad(total), *args)
+    assert_agree(run(tiled, args)[0].sum(), run(traced, args)[0].sum())
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn])
+def test_without_drift_ties_are_exactly_those_of_jax(dtype):
+    def masks(table, rows):
+        s = table[rows]
+        found = s == s.max(0), s == s.min(0), s < s.max(1, keepdims=True), s >= s.max(), s != s.min()
+        bits = 2 ** jnp.arange(23)
+        return [((mask * bits).sum(1), (mask * bits[:, None]).sum(0)) for mask in found]
+
+    info, inf = jnp.finfo(dtype), np.inf
+    one, tiny, most = 1 + float(info.eps), float(info.tiny), float(info.max)
+    pools = [[1, one], [one, 2 * one - 1, 1], [-1, -one], [0.0, -0.0, tiny, -tiny], [3], [inf], [-inf]]
+    pools += [
+        [inf, most, -most, -inf],
+        [most, -most],
+        [-inf, 1],
+        [np.nan, 1, 2],
+        [np.nan],
+        [tiny, tiny * one],
+    ]
+    random, rows = np.random.default_rng(0), np.arange(23)
+    tables = [np.stack([random.choice(pools[i % count], 23) for i in rows], 1) for count in (3, 10, 13)]
+    args = [(jnp.asarray(table, dtype), rows) for table in tables]
+    traced, tiled, decisions = tile_above(200, masks, *args[0])
+    assert decisions
+    ours, theirs = (compile_quickly(jaxpr_as_fun(program), *args[0]) for program in (tiled, traced))
+    for each in args:
+        assert_agree(ours(*each), theirs(*each))
 
 
 def test_a_residual_that_is_computed_again_agrees_with_its_saved_maximum(drift):

@@ -127,3 +127,13 @@ def test_decisions_do_not_depend_on_the_hash_seed():
     }
     assert len(programs) == 1
     assert b"while" in programs.pop()
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="the flag is new in JAX 0.12.2")
+def test_a_tiled_program_runs_under_jax_partitioning():
+    rows = rows_of(AxisType.Explicit)
+    with jax.set_mesh(rows.mesh):
+        args = jax.device_put(X, rows), Y
+        expected = jax.jit(PROGRAMS["argmax"])(*args)
+        with rows.mesh.jax_partitioning():
+            assert_agree(reroll.jit(PROGRAMS["argmax"], memory_limit=LIMIT)(*args), expected)

@@ -133,3 +133,4 @@ mlir.register_lowering(tiled_call_p, mlir.lower_fun(_run))
 ad.primitive_jvps[tiled_call_p] = _jvp
 ad.primitive_transposes[tiled_call_p] = _transpose
 batching.fancy_primitive_batchers[tiled_call_p] = _batch
+_jax.leave_partitioning_to_xla(tiled_call_p)

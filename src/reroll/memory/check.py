@@ -18,6 +18,8 @@ from reroll.memory.flat import aval_of
 from reroll.memory.routes import Folded, route
 from reroll.memory.steps import Step
 
+_SELECTING = {"reduce_max", "reduce_min", "reduce_and", "reduce_or", "argmax", "argmin", "ties"}
+
 
 def check_tiling(
     steps: Sequence[Step], sinks: Sequence[Step], sizes: Sequence[int], spans: Sequence[Sequence[Any]]
@@ -25,9 +27,12 @@ def check_tiling(
     """Raise `CheckError` unless the steps, run on each tile once, give the sinks their whole results."""
     for size, along in zip(sizes, spans, strict=True):
         end = 0
-        for start, block, repeats in along:
-            _require(start == end and block > 0, sinks[0], "its blocks overlap or leave a gap")
-            end += block * repeats
+        for start, block, repeats, overlap in along:
+            _require(start == end and 0 <= overlap < block, sinks[0], "its blocks overlap or leave a gap")
+            end += block * repeats - overlap
+            for sink in sinks if overlap else ():
+                may_repeat = not sink.reduced or sink.eqn.primitive.name in _SELECTING
+                _require(may_repeat, sink, "it would count the overlap of two blocks twice")
         _require(end == size, sinks[0], "its blocks do not cover the axis")
     unfinished: set[Var] = set()  # values that exist only as tiles, or in parts, until the loop ends
     tiles: set[tuple[Var, Cuts]] = set()

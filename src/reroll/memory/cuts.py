@@ -31,6 +31,7 @@ class Span(NamedTuple):
     start: int
     block: int
     repeats: int
+    overlap: int = 0  # the last block starts this much early, and so repeats the end of the one before
 
 
 def tile_shape(shape: Sequence[int], cuts: Cuts, blocks: Sequence[int]) -> tuple[int, ...]:

@@ -71,7 +71,9 @@ def _run_trip(
 ) -> list[Parts]:
     starts: list[Any] = []
     for span in reversed(spans):
-        starts.insert(0, span.start if span.repeats == 1 else jax.lax.rem(trip, span.repeats) * span.block)
+        start = span.start if span.repeats == 1 else jax.lax.rem(trip, span.repeats) * span.block
+        last = (span.repeats - 1) * span.block - span.overlap
+        starts.insert(0, jnp.minimum(start, last) if span.overlap else start)
         trip = jax.lax.div(trip, span.repeats)
     window = Window(starts, [span.block for span in spans])
     tiles: dict[Tile, Any] = {}

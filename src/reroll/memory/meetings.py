@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from reroll.graph.bodies import bodies_of
 from reroll.memory.buffers import bytes_of
 from reroll.memory.control import is_control_flow
 from reroll.memory.flat import Flat, aval_of, earlier_equals, variables
@@ -39,6 +40,17 @@ class Meeting:
     @property
     def compares(self) -> bool:
         return self.reader.primitive.name in _COMPARING
+
+    @property
+    def may_compare(self) -> bool:
+        """Also true of a loop or a branch that compares anything of the array's size."""
+        return _compares(self.reader, aval_of(self.array).size)
+
+
+def _compares(eqn: JaxprEqn, size: int) -> bool:
+    if eqn.primitive.name in _COMPARING:
+        return aval_of(eqn.outvars[0]).size >= size
+    return any(_compares(inner, size) for body in bodies_of(eqn) for inner in body.eqns)
 
 
 def find_meetings(flat: Flat, big: int) -> Iterator[Meeting]:

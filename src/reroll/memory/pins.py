@@ -19,6 +19,7 @@ from reroll import _jax
 from reroll.graph.bind import in_place_of
 from reroll.memory.flat import Flat, aval_of, flatten, renamed
 from reroll.memory.meetings import EXTREMES, Meeting, find_meetings
+from reroll.memory.ties import find_ties, with_ties
 
 
 def can_pin(meeting: Meeting) -> bool:
@@ -41,8 +42,7 @@ def pinned(flat: Flat, meetings: Sequence[Meeting], apart: Collection[Meeting]) 
     """
     rewrites: defaultdict[int, list[tuple[Meeting, Callable[..., Any]]]] = defaultdict(list)
     for meeting in filter(can_pin, meetings):
-        rule = _PINS[meeting.picker.primitive.name] if meeting.compares or meeting in apart else _bound
-        rewrites[id(meeting.reader)].append((meeting, rule))
+        rewrites[id(meeting.reader)].append((meeting, _rule_for(meeting, meeting in apart)))
     consts, eqns = dict(flat.consts), []
     for eqn in flat.eqns:
         latest: dict[Var, Var] = {}
@@ -66,6 +66,13 @@ def all_pinned(flat: Flat, big: int) -> Flat | None:
     return pinned(flat, meetings, set(meetings))
 
 
+def _rule_for(meeting: Meeting, is_apart: bool) -> Callable[..., Any]:
+    if not meeting.compares and not is_apart:
+        return _bound
+    name = meeting.picker.primitive.name
+    return _pin_ties if name in EXTREMES and meeting.may_compare else _PINS[name]
+
+
 def _correct(meeting: Meeting, rule: Callable[..., Any], array: Any, source: Any, *rest: Any) -> list[Any]:
     picker = meeting.picker
     with in_place_of(meeting.reader):
@@ -82,6 +89,7 @@ def _bound(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:
 
 
 def _pin_extreme(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:
+    """Only the first of equals, which is enough where a rounding error in the others stays that small."""
     aval = jax.typeof(source)
     # Dimensions can be merged only if the sharded one leads.
     axes = sorted(picker.params["axes"], key=lambda axis: (not aval.sharding.spec[axis], axis))
@@ -95,6 +103,11 @@ def _pin_extreme(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any
     )
     is_first = functools.reduce(jnp.logical_and, matches)
     return jnp.where(is_first, jnp.expand_dims(extreme, axes), _bound(picker, array, source, extreme))
+
+
+def _pin_ties(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:
+    axes, negate = sorted(picker.params["axes"]), picker.primitive.name == "reduce_min"
+    return with_ties(array, extreme, find_ties(source, axes, negate), axes, negate)
 
 
 def _pin_top_k(picker: JaxprEqn, array: Any, source: Any, values: Any, indices: Any) -> Any:

@@ -17,6 +17,7 @@ from reroll.memory.steps import Step, most_shards, space_of
 _MAX_AXES = 6
 # A chain of n big arrays with a reduction after each takes n^2 steps to recompute, and as long to compile.
 _MAX_REPEATS, _FREE_STEPS = 8, 2000
+_IDEMPOTENT = {"ties", "argmax", "argmin", "reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +38,19 @@ class Tiling:
     def spans(self) -> list[list[Span]]:
         """For each axis, its full blocks and then the remainder, if there is one."""
         spans = []
-        for size, block in zip(self.sizes, self.blocks.lengths):
+        for axis, (size, block) in enumerate(zip(self.sizes, self.blocks.lengths)):
             repeats, rest = divmod(size, block)
-            spans.append([Span(0, block, repeats), *([Span(size - rest, rest, 1)] if rest else [])])
+            if rest and self._overlaps(axis):
+                spans.append([Span(0, block, repeats + 1, overlap=block - rest)])
+            else:
+                spans.append([Span(0, block, repeats), *([Span(size - rest, rest, 1)] if rest else [])])
         return spans
+
+    def _overlaps(self, axis: int) -> bool:
+        """A remainder would get kernels of its own, which may round its elements unlike their duplicates."""
+        merged = [sink for sink in self.sinks if sink.reduced]
+        seeks_ties = any(sink.eqn.primitive.name == "ties" and axis in sink.reduced for sink in merged)
+        return seeks_ties and all(sink.eqn.primitive.name in _IDEMPOTENT for sink in merged)
 
     @functools.cached_property
     def inputs(self) -> list[Var]:

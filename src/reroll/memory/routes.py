@@ -21,7 +21,10 @@ Route = int | Folded | None  # a dimension of the results, a reduction, or None 
 _IN_PLACE = {*ELEMENTWISE, "sharding_constraint", "reshard", "bitcast_convert_type", "random_fold_in"}
 _RESIZING = {"slice", "dynamic_slice", "dynamic_update_slice", "tile", "concatenate", "split"}
 _PER_KEY = {"random_bits", "random_split", "random_unwrap", "random_wrap", "random_seed"}
-_FOLDING = {"argmax", "argmin", *(f"reduce_{op}" for op in ("sum", "prod", "max", "min", "and", "or", "xor"))}
+_FOLDING = {
+    *("argmax", "argmin", "ties"),
+    *(f"reduce_{op}" for op in ("sum", "prod", "max", "min", "and", "or", "xor")),
+}
 _RUNNING = {"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"}
 
 
