@@ -1,3 +1,4 @@
+import gc
 import importlib
 import sys
 import textwrap
@@ -116,6 +117,27 @@ def test_a_finalizer_that_runs_during_the_trace_is_ignored(run):
     assert [run(main), run(main)] == [(2, 1), (2, 0)]
 
 
+def test_a_library_that_watches_the_collector_is_no_part_of_the_trace(run):
+    library = """
+        COLLECTIONS = 0
+        def count(phase, info):
+            global COLLECTIONS
+            COLLECTIONS += 1
+    """
+    main = """
+        import gc, library
+        gc.callbacks[:] = [library.count]
+        library.COLLECTIONS = START
+        f = lambda x: (gc.collect(), x * 2)[1]
+    """
+    before = list(gc.callbacks)
+    try:
+        results = [run(main.replace("START", start), library=library) for start in ("0", "1000")]
+    finally:
+        gc.callbacks[:] = before
+    assert results == [(2, 1), (2, 0)]
+
+
 def test_jax_settings_are_part_of_the_key(run):
     run("f = lambda x: x * 2")
     with jax.default_matmul_precision("highest"):
@@ -211,6 +233,18 @@ def test_a_method_is_recalled_for_each_shape(capsys):
         apply = reroll.jit(Model.apply, cache="source")
         assert [apply(Model(), x).size for x in (X, X[:2])] == [4, 2]
         assert capsys.readouterr().out.count("traced") == traces
+
+
+def test_results_are_committed_only_as_those_of_jax_are():
+    def f(x, unused):
+        return jnp.sin(x)
+
+    free, placed = jnp.ones(2), jax.device_put(jnp.ones(2), jax.devices()[-1])
+    key, nothing = jax.random.key(0), np.zeros(2, jax.dtypes.float0)
+    for args in [(free, free), (placed, free), (free, placed), (free, key), (free, nothing)] * 2:
+        ours, theirs = reroll.jit(f, cache="source")(*args), jax.jit(f)(*args)
+        assert (ours.committed, ours.devices()) == (theirs.committed, theirs.devices())
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_it_can_still_be_transformed():

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 from reroll import _jax
 from reroll.cache import references
@@ -120,5 +121,30 @@ def _explain(name: str, reason: str) -> None:
 
 def _call(exported: Any, inputs: Sequence[Any], weak_types: Sequence[bool]) -> list[Any]:
     """The results of `exported`, with the weak types that an export loses."""
-    results = exported.call(*inputs)
+    if exported.nr_devices == 1 and all(
+        a.memory_space == jax.memory.Space.Device for a in exported.out_avals
+    ):
+        results = _stored_call_p.bind(*(inputs[i] for i in exported.module_kept_var_idx), exported=exported)
+    else:
+        results = exported.call(*inputs)
     return [_jax.as_weak_as(x, jax.typeof(x).update(weak_type=weak)) for x, weak in zip(results, weak_types)]
+
+
+def _call_with_kept(*kept: Any, exported: Any) -> list[Any]:
+    given = dict(zip(exported.module_kept_var_idx, kept))
+    return exported.call(*(given[i] if i in given else _unread(a) for i, a in enumerate(exported.in_avals)))
+
+
+def _unread(aval: Any) -> Any:
+    zeros: Any = np.zeros if aval.dtype == jax.dtypes.float0 else jax.numpy.zeros
+    return zeros(aval.shape, aval.dtype)
+
+
+# JAX takes any call of an export for a transfer between memories, and so commits the results to their device.
+# Under another name it lowers to the same code, and they are committed only if an argument is.
+_stored_call_p = Primitive("stored_call")
+_stored_call_p.multiple_results = True
+_stored_call_p.def_impl(_call_with_kept)
+_stored_call_p.def_abstract_eval(lambda *_, exported: exported.out_avals)
+mlir.register_lowering(_stored_call_p, mlir.lower_fun(_call_with_kept))
+_jax.leave_partitioning_to_xla(_stored_call_p)

@@ -59,9 +59,13 @@ class Witness:
         previous, imports_outside = sys.gettrace(), _imports_under_way(sys._getframe())
         collector = None  # finalizers run at any moment, and are no part of the trace
 
-        def on_collection(phase: str, info: Any) -> None:
+        def on_start(phase: str, info: Any) -> None:
             nonlocal collector
-            collector = threading.get_ident() if phase == "start" else None
+            collector = threading.get_ident()
+
+        def on_stop(phase: str, info: Any) -> None:
+            nonlocal collector
+            collector = None if phase == "stop" else collector
 
         def on_call(frame: FrameType, event: str, arg: Any) -> None:
             if id(frame.f_code) in seen or collector == threading.get_ident():
@@ -71,12 +75,13 @@ class Witness:
                 seen[id(frame.f_code)] = frame.f_code
                 self._note(frame.f_code, frame.f_globals)
 
-        gc.callbacks.append(on_collection)
+        gc.callbacks[:] = on_start, *gc.callbacks, on_stop  # other libraries' callbacks come between
         sys.settrace(on_call)
         try:
             yield
         finally:
-            gc.callbacks.remove(on_collection)
+            gc.callbacks.remove(on_start)
+            gc.callbacks.remove(on_stop)
             if sys.gettrace() is on_call:
                 sys.settrace(previous)
             else:
