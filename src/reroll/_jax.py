@@ -400,6 +400,7 @@ def intercept(
     stand_in: Callable[[str, ClosedJaxpr], StandIn | None],
     is_wanted: Callable[[str], bool],
     load_or_compile: Callable[[Compilation], Any],
+    around_lowering: Callable[[], contextlib.AbstractContextManager[None]],
 ) -> None:
     """Step into jit's slow path, where JAX offers no hook and its own cache is for the whole process.
 
@@ -426,9 +427,11 @@ def intercept(
         return results, compiled, profiler, [*hidden, *buffers]
 
     def lower(jaxpr: Any, api: str, name: str, *args: Any, **kwargs: Any) -> Any:
-        lowered = jax_lower(jaxpr, api, name, *args, **kwargs)
-        if is_wanted(name):
-            wanted_modules.add(lowered.stablehlo())
+        if not is_wanted(name):
+            return jax_lower(jaxpr, api, name, *args, **kwargs)
+        with around_lowering():
+            lowered = jax_lower(jaxpr, api, name, *args, **kwargs)
+        wanted_modules.add(lowered.stablehlo())
         return lowered
 
     def compile_module(backend: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -208,3 +210,18 @@ def test_jaxs_own_checks_pass():
 
     with jax.checking_leaks(), jax.enable_checks():
         assert reroll.jit(fn)(X).shape == X.shape
+
+
+def test_collections_are_rare_while_a_program_is_built_and_only_then():
+    seen, before = [], gc.get_threshold()
+
+    def note(x):
+        seen.append(gc.get_threshold()[0])
+        return x
+
+    noted = Primitive("noted")
+    noted.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(noted, lambda ctx, x: [note(x)])
+    assert reroll.jit(lambda x: noted.bind(note(x)))(1.0) == 1
+    assert len(seen) == 2 and min(seen) > before[0]
+    assert gc.get_threshold() == before

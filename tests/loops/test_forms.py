@@ -13,6 +13,7 @@ from jax.scipy.stats import cauchy, norm
 from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
 
 import reroll
+from reroll import _jax
 from reroll.graph.bodies import bodies_of
 from reroll.loops import costs
 
@@ -423,4 +424,5 @@ def test_a_sum_of_irregular_terms_that_would_fuse_stays_unrolled():
 
     loops = reroll.explain(delays, normal(512), normal(N)).loops
     assert {loop.form for loop in loops} == {"unrolled"}
-    assert any("iterations that differ" in loop.reason for loop in loops)
+    if _jax.CPU_REUSES_SLICE_KERNELS:  # or else its run time is found wanting first
+        assert any("iterations that differ" in loop.reason for loop in loops)

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr
 from reroll import _jax
 from reroll.cache.executables import load_or_compile
 from reroll.cache.shared import share
+from reroll.graph.collector import collecting_rarely
 from reroll.options import disabled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,7 +32,7 @@ def claim(fn: F, origin: Hashable, on_disk: bool = True) -> F:
     It shares executables with the other functions of its `origin`, or with none if that is None.
     """
     if not disabled():
-        _jax.intercept(_stand_in, _is_kept_on_disk, load_or_compile)
+        _jax.intercept(_stand_in, _is_kept_on_disk, load_or_compile, collecting_rarely)
         mark = fn.__name__ = _Mark(fn.__name__)
         mark.origin, mark.on_disk = origin, on_disk
     return fn
@@ -54,7 +55,8 @@ def _stand_in(name: str, jaxpr: ClosedJaxpr) -> _jax.StandIn | None:
         return None
     if jaxpr in _answers:
         return _answers[jaxpr]
-    shared = share(jaxpr, (name.origin, name.on_disk), owner=name)
+    with collecting_rarely():
+        shared = share(jaxpr, (name.origin, name.on_disk), owner=name)
     if shared is None or shared[0].jaxpr is jaxpr:
         return _answers.setdefault(jaxpr)
     program, lifted = shared
