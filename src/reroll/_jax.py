@@ -340,6 +340,8 @@ def named_within(eqn: Any, jit_eqn: Any) -> Any:
 
 # Whether XLA compiles a kernel once for many dynamic slices of one shape.
 CPU_REUSES_SLICE_KERNELS: bool = jax.__version_info__ >= (0, 12)
+# Whether differentiating a `scan` moves the work that is the same on every iteration out of it.
+SCAN_HOISTS_INVARIANTS: bool = jax.__version_info__ < (0, 12, 2)
 
 
 @dataclass(frozen=True)

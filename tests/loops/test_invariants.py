@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from interpreter import run_jaxpr
 from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
 
 import reroll
+from reroll import _jax
 from reroll.graph.bodies import bodies_of
 
 N, WIDTH = 30, 48
@@ -88,10 +90,45 @@ def in_a_call(w, xs):
 @pytest.mark.parametrize(("dtype", "value"), [(jnp.bfloat16, 1), (jnp.float16, 1000)])
 def test_the_gradient_of_a_repeated_cast_is_summed_in_the_wide_type(loss, dtype, value):
     w, xs = jnp.full(2, 2.0**-10), jnp.full((301, 2), value, dtype)
-    for gradient in (reroll.grad(loss), jax.grad(reroll.jit(loss)), jax.grad(reroll.roll(reroll.jit(loss)))):
+    gradients = reroll.grad(loss), jax.grad(reroll.jit(loss)), jax.grad(reroll.roll(reroll.jit(loss)))
+    for gradient in gradients[:1] if _jax.SCAN_HOISTS_INVARIANTS else gradients:  # unrolled, each is slow
         traced = jax.jit(gradient).trace(w, xs)
-        assert len(primitives(traced.jaxpr)) < 301
-        np.testing.assert_array_equal(traced.lower().compile()(w, xs), [301 * value] * 2)
+        assert (len(primitives(traced.jaxpr)) < 301) != _jax.SCAN_HOISTS_INVARIANTS
+        np.testing.assert_array_equal(run_jaxpr(traced.jaxpr, [w, xs])[0], [301 * value] * 2)
+
+
+def test_a_gradient_of_a_gradient_is_summed_in_the_wide_type_too():
+    def penalty(w, xs):
+        return 2048 * jax.grad(reroll.roll(independent), 1)(w, xs).astype(w.dtype).sum()
+
+    args = jnp.ones(2), jnp.ones((40, 2), jnp.float16)
+    np.testing.assert_array_equal(run_jaxpr(jax.make_jaxpr(jax.grad(penalty))(*args), args)[0], [81920] * 2)
+
+
+def beside_a_literal(w, xs):
+    return independent(w, xs, jax.jit(lambda w, x: jnp.where(x > 0, w.astype(x.dtype) * x, 0.0)))
+
+
+@pytest.mark.parametrize(("loss", "wide"), [(independent, jnp.bfloat16), (beside_a_literal, jnp.float32)])
+def test_a_smaller_range_is_narrower_whatever_else_is_cast(loss, wide):
+    with jax.enable_x64():
+        args = jnp.full(2, 2.0**-10, wide), jnp.full((100, 2), 1024, jnp.float16)
+        assert "scan" in primitives(rolled_jaxpr(loss, *args))
+        gradient = jax.make_jaxpr(reroll.grad(loss))(*args)
+        np.testing.assert_array_equal(np.asarray(run_jaxpr(gradient, args)[0], float), [102400] * 2)
+
+
+def test_a_gradient_does_not_store_a_big_cast_for_every_iteration():
+    def loss(w, h):
+        for _ in range(N):
+            h = jnp.tanh(w.astype(h.dtype) @ h)
+        return h.astype(w.dtype).sum()
+
+    args = jnp.ones((256, 256)), jnp.ones(256, jnp.bfloat16)
+    assert "scan" in primitives(rolled_jaxpr(loss, *args))
+    made = (var.aval for eqn in jax.make_jaxpr(reroll.grad(loss))(*args).eqns for var in eqn.outvars)
+    assert max(aval.size for aval in made) == 256 * 256
+    assert "scan" in primitives(rolled_jaxpr(reroll.grad(loss), *args))
 
 
 def test_a_repeated_cast_is_still_shared_and_batched_when_not_differentiated():

@@ -1,8 +1,8 @@
 """Keeping the derivative of a loop that casts one value to a narrower type on every iteration.
 
 Rolled, `w.astype(bfloat16)` runs once, and a gradient taken afterwards would add up the iterations' parts
-in bfloat16, where 256 + 1 is 256. JAX casts each part back first. So such a program is rolled a second
-time when it is differentiated, with the casts left where they are.
+in bfloat16, where 256 + 1 is 256. JAX casts each part back first. So such a program is differentiated
+with the casts left where they are: rolled a second time if that is safe and cheap, or else as traced.
 """
 
 import dataclasses
@@ -18,18 +18,21 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from reroll import _jax
 from reroll.loops.dataflow import Family, Graph
 
+_MOST_STORED = 1 << 20  # bytes
+
 
 def repeated_casts(graph: Graph, same: list[int]) -> list[int]:
     """The nodes of each family in which several narrow equal values."""
     narrowing = {op for op in set(graph.ops) if op and op.load.narrows and op.shareable}
     nodes = [node for node in graph.nodes if graph.ops[node] in narrowing] if narrowing else []
+    is_wide = functools.cache(lambda op, kind: any(made.is_narrower_than(kind) for made in op.load.narrows))
     first: dict[tuple[Family, int], int] = {}
     repeating = set()
     for node in nodes:
-        family, bits = graph.families[node], graph.ops[node].load.narrows
+        family = graph.families[node]
         for arg in graph.args[node]:
-            is_wide = arg not in graph.constants and graph.types[arg].float_bits >= bits
-            if is_wide and first.setdefault((family, same[arg]), node) != node:
+            is_cast = arg not in graph.constants and is_wide(graph.ops[node], graph.types[arg])
+            if is_cast and first.setdefault((family, same[arg]), node) != node:
                 repeating.add(family)
     return [node for node in nodes if graph.families[node] in repeating]
 
@@ -41,11 +44,15 @@ def keep_in_place(graph: Graph, nodes: list[int]) -> None:
         graph.ops[node] = unshared(graph.ops[node])
 
 
-def differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) -> ClosedJaxpr:
-    """A program that runs as `rolled`, and has the derivative of `exact()`."""
-    if rolled.effects or _jax.uses_refs(rolled) or any(isinstance(c, jax.core.Tracer) for c in rolled.consts):
-        return exact()  # a custom rule cannot stand for these
-    exact = functools.cache(exact)
+def with_exact_derivative(
+    rolled: ClosedJaxpr, traced: ClosedJaxpr, with_casts_kept: Callable[[], ClosedJaxpr], cast_bytes: int
+) -> ClosedJaxpr:
+    """A program that runs as `rolled`, and has the derivative of `traced`."""
+    if traced.effects or _jax.uses_refs(traced) or any(isinstance(c, jax.core.Tracer) for c in traced.consts):
+        return with_casts_kept()  # a custom rule cannot stand for these
+    # A gradient of `scan` either stores every iteration's cast, or shares them, which spoils the next one.
+    may_roll = not _jax.SCAN_HOISTS_INVARIANTS and cast_bytes <= _MOST_STORED
+    exact = functools.cache(with_casts_kept) if may_roll else lambda: traced
 
     @jax.custom_jvp
     def with_casts_shared(*args: Any) -> list[Any]:

@@ -28,9 +28,12 @@ class Type:
     def holds(self, kind: Any) -> bool:
         return self.stackable and jax.dtypes.issubdtype(self.aval.dtype, kind)
 
-    @property
-    def float_bits(self) -> int:
-        return jnp.finfo(self.aval.dtype).bits if self.holds(jnp.inexact) else 0
+    def is_narrower_than(self, other: "Type") -> bool:
+        """Whether both hold floats, and this has fewer digits or a smaller range."""
+        if not (self.holds(jnp.inexact) and other.holds(jnp.inexact)):
+            return False
+        own, others = jnp.finfo(self.aval.dtype), jnp.finfo(other.aval.dtype)
+        return own.nmant < others.nmant or own.maxexp < others.maxexp
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,7 @@ class Load:
     singular: bool = False  # whether its slope can be infinite
     calls: float = 0  # those of the launches that go to a library
     shuffles: bool = False  # whether it moves elements to other positions
-    narrows: int = 0  # the bits of the widest floats of which it makes narrower ones
+    narrows: frozenset[Type] = frozenset()  # the floats that it makes of wider ones
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -58,7 +61,7 @@ class Load:
             any(load.singular for load in loads),
             times * sum(load.calls for load in loads),
             any(load.shuffles for load in loads),
-            max((load.narrows for load in loads), default=0),
+            frozenset(kind for load in loads for kind in load.narrows),
         )
 
 

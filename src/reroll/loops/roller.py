@@ -13,7 +13,7 @@ from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies, map_equ
 from reroll.graph.collector import collecting_rarely
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
-from reroll.loops.casts import differentiated_as
+from reroll.loops.casts import with_exact_derivative
 from reroll.loops.check import check_plan
 from reroll.loops.costs import current_costs
 from reroll.loops.dataflow import FEWEST_REPEATS, Graph, Site
@@ -36,8 +36,9 @@ def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[
     """`jaxpr` with its loops rolled, or the same object if none is, and what became of each loop."""
     roller = _Roller(options, emits=True)
     rolled, found = roller.run(jaxpr)
-    if roller.shared_casts:
-        rolled = differentiated_as(rolled, lambda: _Roller(options, True, keep_casts=True).run(jaxpr)[0])
+    if roller.cast_bytes and rolled is not jaxpr:
+        again = _Roller(options, emits=True, keep_casts=True)
+        rolled = with_exact_derivative(rolled, jaxpr, lambda: again.run(jaxpr)[0], roller.cast_bytes)
     return rolled, found
 
 
@@ -51,7 +52,7 @@ class _Roller:
     options: Options
     emits: bool
     keep_casts: bool = False
-    shared_casts: bool = False
+    cast_bytes: int = 0
     catalogue: Catalogue = field(default_factory=Catalogue)
     decisions: list[LoopDecision] = field(default_factory=list)
     done: dict[int, tuple[ClosedJaxpr | None, Any]] = field(default_factory=dict)  # None: unchanged
@@ -84,7 +85,7 @@ class _Roller:
             if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
                 if self.emits:
                     check_plan(graph, steps, self.options.reorder_sums)
-                    self.shared_casts |= graph.repeats_casts
+                    self.cast_bytes += runs * graph.cast_bytes
                     return self._emit(jaxpr, graph, constants, steps, runs, nested)
                 for node in {id(graph.ops[node]): node for node in graph.nodes}.values():
                     self._inside(graph.eqns[node], runs)

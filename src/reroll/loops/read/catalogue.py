@@ -198,7 +198,6 @@ def _batches_exactly(kind: Type) -> bool:
 
 def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
     is_product = name == "dot_general"
-    widest = max((kind.float_bits for kind in operands), default=0)
     return Load(
         kernels=not rule.fusible,
         calls=rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT),
@@ -207,7 +206,7 @@ def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], res
         products=is_product and not eqn.params["dimension_numbers"][1][0],
         singular=name in SINGULAR,
         shuffles=rule.shuffles,
-        narrows=widest * any(0 < kind.float_bits < widest for kind in results),
+        narrows=frozenset(kind for kind in set(results) if any(map(kind.is_narrower_than, set(operands)))),
     )
 
 

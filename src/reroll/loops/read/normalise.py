@@ -39,7 +39,7 @@ def _read(jaxpr: ClosedJaxpr, reader: Reader, keep_casts: bool) -> tuple[Graph, 
     _sink_rows(graph, reader.unstacked)
     same = _equal_values(graph)
     casts = repeated_casts(graph, same)
-    graph.repeats_casts = bool(casts)
+    graph.cast_bytes = sum(kind.nbytes for node in casts for kind in graph.ops[node].load.narrows)
     if casts and keep_casts:
         keep_in_place(graph, casts)
         same = _equal_values(graph)
