@@ -410,6 +410,26 @@ def test_a_strided_slice_that_moves(length):
     assert_rolls(jax.grad(phases), normal(length))
 
 
+def sparse_reads(x):
+    return sum(jnp.tanh(x[i : i + 64 : 2]).sum() for i in range(N))
+
+
+def reads_between_updates(x):
+    for i in range(N):
+        x = x.at[i + 1].set(jnp.tanh(x[i::128].sum()))
+    return x.sum()
+
+
+@pytest.mark.parametrize("loop", [sparse_reads, reads_between_updates])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
+def test_a_big_array_is_not_rearranged_for_a_few_of_its_elements(loop, transform):
+    def both(x, xs):
+        return transform(loop)(x), total(xs)
+
+    names = primitives(rolled_jaxpr(both, normal(1 << 14), normal(400)))
+    assert "scan" in names and "transpose" not in names
+
+
 def test_strided_windows_along_two_axes():
     def convolve(image, weights):
         taps = (image[i : i + 9 : 2, j : j + 13 : 3] @ weights[i, j] for i in range(6) for j in range(7))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from reroll.graph.bind import avals_of
 from reroll.loops.dataflow import FEWEST_REPEATS
 from reroll.loops.ops import Fold, Load, Pad, Type, Unfold
 from reroll.loops.read import windows
@@ -16,6 +17,9 @@ from reroll.loops.read.windows import Args, Shape
 
 if TYPE_CHECKING:
     from reroll.loops.read.reader import Reader
+
+_FREE_TO_FOLD = 1024  # elements
+_MOST_COPIED = 3  # elements, for each that is used
 
 
 class _Comb(NamedTuple):
@@ -45,14 +49,43 @@ def _comb_of(eqn: JaxprEqn) -> _Comb | None:
 
 
 def moving_combs(eqns: Sequence[JaxprEqn]) -> set[int]:
-    """The ids of the equations whose comb moves. One that stays is better left as it is."""
-    lines: dict[Any, list[tuple[int, Shape]]] = collections.defaultdict(list)
+    """The ids of the equations whose comb moves over much of its array. Others are best left as they are."""
+    lines: dict[Any, list[tuple[JaxprEqn, _Comb]]] = collections.defaultdict(list)
+    padded: dict[int, Shape] = {}  # the strides of each pad, and of each sum that ends with one
+    chained: set[int] = set()  # the pads that are added to such a sum, which stays folded in between
     for eqn in eqns:
         if comb := _comb_of(eqn):
-            line = eqn.source_info.traceback, eqn.primitive, eqn.invars[0].aval, comb.strides
-            lines[line].append((id(eqn), comb.starts))
-    moving = (line for line in lines.values() if len({starts for _, starts in line}) >= FEWEST_REPEATS)
-    return {number for line in moving for number, _ in line}
+            lines[eqn.source_info.traceback, eqn.primitive, eqn.invars[0].aval, comb.strides].append(
+                (eqn, comb)
+            )
+            if eqn.primitive.name == "pad":
+                padded[id(eqn.outvars[0])] = comb.strides
+        elif eqn.primitive.name == "add_any":
+            left, right = (padded.get(id(atom)) for atom in eqn.invars)
+            if strides := right or left:
+                padded[id(eqn.outvars[0])] = strides
+                chained.update(map(id, eqn.invars) if left == right else ())
+    return {id(eqn) for line in lines.values() if _pays_to_fold(line, chained) for eqn, _ in line}
+
+
+def _pays_to_fold(line: list[tuple[JaxprEqn, _Comb]], chained: set[int]) -> bool:
+    eqns, (first, comb) = [eqn for eqn, _ in line], line[0]
+    if len({comb.starts for _, comb in line}) < FEWEST_REPEATS:
+        return False
+    if first.primitive.name == "pad":
+        whole, parts = avals_of(first)[-1], [avals_of(eqn)[0] for eqn in eqns]
+        arrays = max(sum(id(eqn.outvars[0]) not in chained for eqn in eqns), 1)
+    else:
+        whole, parts = avals_of(first)[0], [avals_of(eqn)[-1] for eqn in eqns]
+        arrays = len({id(eqn.invars[0]) for eqn in eqns})
+    if not all(isinstance(size, int) for size in whole.shape):
+        return False
+    copied = arrays * (math.prod(_folded_shape(whole.shape, comb.strides)) - _FREE_TO_FOLD)
+    return copied <= _MOST_COPIED * sum(part.size for part in parts)
+
+
+def _folded_shape(shape: Shape, strides: Shape) -> Shape:
+    return *strides, *[-(-length // stride) for length, stride in zip(shape, strides)]
 
 
 def _moving_comb(reader: "Reader", eqn: JaxprEqn, array: int) -> _Comb | None:
@@ -64,7 +97,7 @@ def _moving_comb(reader: "Reader", eqn: JaxprEqn, array: int) -> _Comb | None:
 
 def _ops(reader: "Reader", whole: Type, strides: Shape) -> tuple[Fold, Unfold]:
     if (Fold, whole, strides) not in reader.made:
-        shape = *strides, *[-(-length // stride) for length, stride in zip(whole.shape, strides)]
+        shape = _folded_shape(whole.shape, strides)
         folded = reader.catalogue.type_of(jax.core.ShapedArray(shape, whole.aval.dtype))
         load = Load(work=math.prod(shape), largest=folded.nbytes, shuffles=True)
         reader.made[Fold, whole, strides] = Fold("fold", (folded,), load), Unfold("unfold", (whole,), load)
