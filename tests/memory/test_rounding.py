@@ -150,6 +150,17 @@ def test_without_drift_ties_are_exactly_those_of_jax(dtype):
         assert_agree(ours(*each), theirs(*each))
 
 
+def test_zeros_that_tie_keep_their_signs():
+    def counts(s, top):
+        return (s == top).sum(0), jnp.signbit(s).sum(0)
+
+    def in_a_branch(x, y):
+        s = x[:, None] * y
+        return lax.cond(x[0] < 9, counts, lambda s, top: counts(-s, top), s, s.max(0))
+
+    assert_tiles(in_a_branch, X, np.zeros_like(Y), big=400)
+
+
 def test_a_residual_that_is_computed_again_agrees_with_its_saved_maximum(drift):
     def total(scales, x, y):
         return lax.scan(lambda c, t: (c + logsumexp(HUGE * scores(t * x, y), 1).sum(), None), 0.0, scales)[0]

@@ -102,7 +102,8 @@ def _pin_extreme(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any
         for axis, at in zip(axes, jnp.unravel_index(index, [aval.shape[axis] for axis in axes]))
     )
     is_first = functools.reduce(jnp.logical_and, matches)
-    return jnp.where(is_first, jnp.expand_dims(extreme, axes), _bound(picker, array, source, extreme))
+    top = jnp.expand_dims(extreme, axes)
+    return jnp.where(is_first & (array != top), top, _bound(picker, array, source, extreme))
 
 
 def _pin_ties(picker: JaxprEqn, array: Any, source: Any, extreme: Any) -> Any:

@@ -74,7 +74,8 @@ def with_ties(array: Any, extreme: Any, ties: Ties, axes: Sequence[int], negate:
     below = top - jnp.maximum(abs(top) * float(info.eps), float(info.tiny))
     bound = jnp.where(ties.second < top, ties.second, jnp.where(jnp.isfinite(top), below, jnp.inf))
     others = jnp.where(values > spread(bound), spread(bound), values)
-    pinned = jnp.where(is_tie & spread(top == top), spread(top), others)
+    tied = jnp.where(values == spread(top), values, spread(top))  # a zero keeps its sign
+    pinned = jnp.where(is_tie & spread(top == top), tied, others)
     return _oriented(pinned, negate).astype(array.dtype)
 
 
