@@ -247,6 +247,17 @@ def test_results_are_committed_only_as_those_of_jax_are():
         np.testing.assert_array_equal(ours, theirs)
 
 
+def test_results_keep_their_sharding_on_a_mesh_of_one_device():
+    def f(x):
+        return jnp.sin(x), x.sum(), jnp.sin(1.0)
+
+    mesh = jax.make_mesh((1,), ("rows",), axis_types=(AxisType.Explicit,))
+    x = jax.device_put(X, NamedSharding(mesh, P("rows")))
+    for _ in range(2):
+        ours, theirs = reroll.jit(f, cache="source")(x), jax.jit(f)(x)
+        assert list(map(jax.typeof, ours)) == list(map(jax.typeof, theirs))
+
+
 def test_it_can_still_be_transformed():
     f = reroll.jit(lambda x: jnp.sin(x), cache="source")
     assert (f(0.0), jax.grad(f)(0.0), jax.vmap(f)(np.zeros(1))[0]) == (0, 1, 0)

@@ -21,6 +21,7 @@ from reroll.errors import CacheWarning
 
 # Settings with these in their names change what JAX reports, not what it computes.
 _REPORTING = ("cache", "dump", "log_", "logging", "traceback")
+_Traits = dict[str, Any]  # those of a result's type that an export can lose
 
 
 def recall(
@@ -44,23 +45,23 @@ def recall(
         jaxpr, rest = trace()
         return _jax.inline(rewrite(jaxpr), inputs), rest
     if (stored := _load(store, known)) is not None:
-        exported, weak_types, rest = stored
-        return _call(exported, inputs, weak_types), rest
+        exported, traits, rest = stored
+        return _call(exported, inputs, traits), rest
 
     witness = Witness()
     # An inner function's earlier trace may hold a global's old value, and its code would not be seen to run.
     with _jax.without_earlier_traces(), witness.watching():
         jaxpr, rest = trace()
     jaxpr = rewrite(jaxpr)
-    weak_types = [getattr(aval, "weak_type", False) for aval in jaxpr.out_avals]
     try:
+        traits = [{"weak_type": aval.weak_type, "sharding": aval.sharding} for aval in jaxpr.out_avals]
         with witness.watching():  # a primitive's lowering rule may be the user's code too
             serialized = _export(jaxpr)
-        entry = witness.evidence(known), serialized, weak_types, references.dumps(rest, known.objects)
+        entry = witness.evidence(known), serialized, traits, references.dumps(rest, known.objects)
         payload = pickle.dumps(entry)
         exported = _jax.load_export(serialized)
         # Going through the stored form now gives this process the very executable that the next will ask for.
-        outputs = _call(exported, inputs, weak_types)
+        outputs = _call(exported, inputs, traits)
     except Exception as error:  # export and pickle both refuse with errors of many types
         _explain(name, str(error).strip().partition("\n")[0])
         return _jax.inline(jaxpr, inputs), rest
@@ -68,14 +69,14 @@ def recall(
     return outputs, rest
 
 
-def _load(store: Store, known: Digest) -> tuple[Any, list[bool], Any] | None:
+def _load(store: Store, known: Digest) -> tuple[Any, list[_Traits], Any] | None:
     payload = store.read(f"source {known.hex}")
     if payload is None:
         return None
     try:
-        evidence, serialized, weak_types, rest = pickle.loads(payload)
+        evidence, serialized, traits, rest = pickle.loads(payload)
         if evidence.still_holds():
-            return _jax.load_export(serialized), weak_types, references.loads(rest, known.objects)
+            return _jax.load_export(serialized), traits, references.loads(rest, known.objects)
     except Exception:  # a module or class that it names is gone or broken: tracing will tell if that matters
         pass
     return None
@@ -119,18 +120,15 @@ def _explain(name: str, reason: str) -> None:
     )
 
 
-def _call(exported: Any, inputs: Sequence[Any], weak_types: Sequence[bool]) -> list[Any]:
-    """The results of `exported`, with the weak types that an export loses."""
-    if exported.nr_devices == 1 and all(
-        a.memory_space == jax.memory.Space.Device for a in exported.out_avals
-    ):
-        results = _stored_call_p.bind(*(inputs[i] for i in exported.module_kept_var_idx), exported=exported)
-    else:
-        results = exported.call(*inputs)
-    return [_jax.as_weak_as(x, jax.typeof(x).update(weak_type=weak)) for x, weak in zip(results, weak_types)]
+def _call(exported: Any, inputs: Sequence[Any], traits: Sequence[_Traits]) -> list[Any]:
+    avals = tuple(aval.update(**lost) for aval, lost in zip(exported.out_avals, traits))
+    if exported.nr_devices > 1 or any(aval.memory_space != jax.memory.Space.Device for aval in avals):
+        return list(map(_jax.as_weak_as, exported.call(*inputs), avals))
+    kept = (inputs[i] for i in exported.module_kept_var_idx)
+    return _stored_call_p.bind(*kept, exported=exported, avals=avals)
 
 
-def _call_with_kept(*kept: Any, exported: Any) -> list[Any]:
+def _call_with_kept(*kept: Any, exported: Any, avals: Any) -> list[Any]:
     given = dict(zip(exported.module_kept_var_idx, kept))
     return exported.call(*(given[i] if i in given else _unread(a) for i, a in enumerate(exported.in_avals)))
 
@@ -145,6 +143,6 @@ def _unread(aval: Any) -> Any:
 _stored_call_p = Primitive("stored_call")
 _stored_call_p.multiple_results = True
 _stored_call_p.def_impl(_call_with_kept)
-_stored_call_p.def_abstract_eval(lambda *_, exported: exported.out_avals)
+_stored_call_p.def_abstract_eval(lambda *_, exported, avals: avals)
 mlir.register_lowering(_stored_call_p, mlir.lower_fun(_call_with_kept))
 _jax.leave_partitioning_to_xla(_stored_call_p)
