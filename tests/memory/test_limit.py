@@ -177,7 +177,11 @@ def test_a_refusal_names_the_line_the_array_and_a_limit_that_works():
     assert reroll.jit(median, memory_limit=enough)(X, Y) == median(X, Y)
 
 
-@pytest.mark.parametrize("fn", [energy, periods_in_scan])
+def in_a_branch(x, y):
+    return lax.cond(x[0] < 9, energy, lambda x, y: x[0], x, y)
+
+
+@pytest.mark.parametrize("fn", [energy, periods_in_scan, in_a_branch])
 def test_the_limit_named_for_an_absurd_one_works(fn):
     traced = jax.make_jaxpr(fn)(X, Y)
     with pytest.raises(MemoryLimitError) as refusal:

@@ -17,7 +17,7 @@ from reroll.graph.bind import bind, in_place_of
 from reroll.memory.buffers import bytes_of
 from reroll.memory.control import count_invariants, is_control_flow, replay
 from reroll.memory.dataflow import Dataflow
-from reroll.memory.flat import Flat, flat_bodies, read, variables
+from reroll.memory.flat import Flat, aval_of, flat_bodies, read, variables
 from reroll.memory.inference import signature_of
 from reroll.memory.pins import all_pinned
 
@@ -70,7 +70,7 @@ def _big_invariants(flow: Dataflow, index: int) -> list[Var]:
     return [
         atom
         for position, atom in enumerate(eqn.invars[: count_invariants(eqn)])
-        if isinstance(atom, Var) and _is_recomputable(flow, atom)
+        if isinstance(atom, Var) and _is_recomputable(flow, atom) and aval_of(atom).shape  # never the index
         if signature is None or all(label is None for label in signature.operands[position])
     ]
 
