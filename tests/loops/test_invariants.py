@@ -149,3 +149,23 @@ def test_a_repeated_cast_of_a_value_that_the_function_closes_over():
         return reroll.roll(lambda: recurrence(w, jnp.ones((301, 2), jnp.bfloat16)))()
 
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(jnp.ones(2)), [301, 301])
+
+
+rounded = jax.custom_vjp(lambda w: jnp.round(64 * w) / 64)
+rounded.defvjp(lambda w: (jnp.round(64 * w) / 64, None), lambda _, change: (change,))
+normalised = jax.custom_jvp(lambda w, h: h @ (w / abs(w).sum(0)))
+normalised.defjvp(lambda given, change: jax.jvp(normalised.fun, given, change))
+
+
+@pytest.mark.parametrize("layer", [lambda w, h: h @ rounded(w), normalised])
+def test_a_gradient_does_not_store_the_work_of_a_custom_rule_for_every_iteration(layer):
+    def loss(h, w):
+        for _ in range(N):
+            h = jnp.tanh(layer(w, h) + 1)
+        return h.sum()
+
+    args = normal(128), normal(128, 128) / 12
+    assert "scan" in primitives(rolled_jaxpr(loss, *args))
+    ours, theirs = (jax.jit(jax.grad(f)).lower(*args).compile() for f in (reroll.jit(loss), loss))
+    assert ours.memory_analysis().temp_size_in_bytes < 5 * args[1].nbytes
+    assert_same(ours(*args), theirs(*args))

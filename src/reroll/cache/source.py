@@ -54,9 +54,9 @@ def recall(
         jaxpr, rest = trace()
     jaxpr = rewrite(jaxpr)
     try:
-        traits = [{"weak_type": aval.weak_type, "sharding": aval.sharding} for aval in jaxpr.out_avals]
         with witness.watching():  # a primitive's lowering rule may be the user's code too
             serialized = _export(jaxpr)
+        traits = [{"weak_type": aval.weak_type, "sharding": aval.sharding} for aval in jaxpr.out_avals]
         entry = witness.evidence(known), serialized, traits, references.dumps(rest, known.objects)
         payload = pickle.dumps(entry)
         exported = _jax.load_export(serialized)

@@ -13,11 +13,11 @@ from reroll.graph.bodies import REWRITABLE, count_equations, map_bodies, map_equ
 from reroll.graph.collector import collecting_rarely
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
-from reroll.loops.casts import with_exact_derivative
 from reroll.loops.check import check_plan
 from reroll.loops.costs import current_costs
 from reroll.loops.dataflow import FEWEST_REPEATS, Graph, Site
 from reroll.loops.decision import LoopDecision, undone
+from reroll.loops.derivative import with_safe_derivative
 from reroll.loops.emit.steps import Emitter
 from reroll.loops.emit.store import Store
 from reroll.loops.estimate import Setting
@@ -36,9 +36,9 @@ def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[
     """`jaxpr` with its loops rolled, or the same object if none is, and what became of each loop."""
     roller = _Roller(options, emits=True)
     rolled, found = roller.run(jaxpr)
-    if roller.cast_bytes and rolled is not jaxpr:
+    if rolled is not jaxpr:
         again = _Roller(options, emits=True, keep_casts=True)
-        rolled = with_exact_derivative(rolled, jaxpr, lambda: again.run(jaxpr)[0], roller.cast_bytes)
+        rolled = with_safe_derivative(rolled, jaxpr, roller.cast_bytes, lambda: again.run(jaxpr)[0])
     return rolled, found
 
 
