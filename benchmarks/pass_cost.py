@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from reroll.options import Options
-from reroll.pipeline import rewrite
+from reroll.pipeline import rewritten
 
 STEPS = [jnp.sin, jnp.cos, jnp.tanh, jnp.abs, jnp.negative, jnp.square]
 
@@ -43,7 +43,7 @@ if __name__ == "__main__":
             start = time.perf_counter()
             jaxpr = jax.make_jaxpr(program, static_argnums=1)(jnp.ones(4), size)
             traced = time.perf_counter()
-            rewrite(jaxpr, Options())
+            rewritten(jaxpr, Options())
             tracing, passes = traced - start, time.perf_counter() - traced
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
             figures = f"{tracing:10.2f}{passes:10.2f}{passes / tracing:8.2f}{peak:10.0f}"

@@ -19,11 +19,16 @@ class Rewrite:
     tiles: tuple[TileDecision, ...] = ()
 
 
-def rewrite(jaxpr: ClosedJaxpr, options: Options) -> Rewrite:
+def rewritten(jaxpr: ClosedJaxpr, options: Options) -> ClosedJaxpr:
+    """The program alone, which saves the time to put each decision on a loop into words."""
+    return rewrite(jaxpr, options, reports=False).jaxpr
+
+
+def rewrite(jaxpr: ClosedJaxpr, options: Options, reports: bool = True) -> Rewrite:
     """Rewrite `jaxpr`. Where nothing changes, the result holds the very same object."""
     if disabled():
         return Rewrite(jaxpr)
-    rolled, loops = roll_loops(jaxpr, options)
+    rolled, loops = roll_loops(jaxpr, options, reports)
     try:
         tiled, tiles = tile_arrays(rolled, options)
     except MemoryLimitError as refusal:

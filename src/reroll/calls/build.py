@@ -14,7 +14,7 @@ from reroll.calls.boundary import Boundary, Variant
 from reroll.calls.tracing import Holes, is_tracer, take, trace_call
 from reroll.graph.collector import collecting_rarely
 from reroll.options import Options, disabled
-from reroll.pipeline import rewrite
+from reroll.pipeline import rewritten
 
 Cache = bool | Literal["source"]
 
@@ -40,7 +40,7 @@ def build(boundary: Boundary, variant: Variant, options: Options, cache: Cache) 
 
 def _traced(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outputs, result = take(fn(*args, **kwargs), is_tracer)
-    return result.fill(_jax.rewrite_staged(outputs, lambda jaxpr: rewrite(jaxpr, options).jaxpr))
+    return result.fill(_jax.rewrite_staged(outputs, lambda jaxpr: rewritten(jaxpr, options)))
 
 
 def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -55,7 +55,7 @@ def _recalled(fn: Callable[..., Any], options: Options, args: tuple[Any, ...], k
     # JAX has rebuilt a traced argument from its leaves and structure. A static one came as it is.
     described = [jax.tree.flatten(value) if take(value, is_tracer)[0] else [value] for value in arguments]
     sources = [fn, options, list(kwargs), described]
-    outputs, result = recall(fn.__name__, sources, inputs, trace, lambda jaxpr: rewrite(jaxpr, options).jaxpr)
+    outputs, result = recall(fn.__name__, sources, inputs, trace, lambda jaxpr: rewritten(jaxpr, options))
     return result.fill(outputs)
 
 

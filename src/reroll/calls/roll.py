@@ -13,7 +13,7 @@ from reroll.calls.signatures import stands_for, wraps
 from reroll.calls.split import split_rejected
 from reroll.calls.tracing import TracedCall, is_tracer, trace_call
 from reroll.options import Optimize, Options, disabled
-from reroll.pipeline import rewrite
+from reroll.pipeline import rewritten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,7 +42,7 @@ def roll(
             return opened(*args, **kwargs)
         # A jitted function's compiler options count only while it is called from outside any other.
         has_options = not _jax.is_under_jit() and any(map(_jax.has_compiler_options, call.jaxpr.eqns))
-        jaxpr = call.jaxpr if has_options else rewrite(call.jaxpr, options).jaxpr
+        jaxpr = call.jaxpr if has_options else rewritten(call.jaxpr, options)
         if jaxpr is call.jaxpr or _jax.is_under_jit():
             return call.result.fill(_jax.inline(jaxpr, call.inputs))
         # Run one operation at a time, each new loop would be compiled again on every call.

@@ -32,12 +32,12 @@ from reroll.options import Options
 _WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
 
 
-def roll_loops(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list[LoopDecision]]:
-    """`jaxpr` with its loops rolled, or the same object if none is, and what became of each loop."""
-    roller = _Roller(options, emits=True)
+def roll_loops(jaxpr: ClosedJaxpr, options: Options, reports: bool) -> tuple[ClosedJaxpr, list[LoopDecision]]:
+    """`jaxpr` with its loops rolled, or the same object if none is. With `reports`, what became of each."""
+    roller = _Roller(options, reports=reports)
     rolled, found = roller.run(jaxpr)
     if rolled is not jaxpr:
-        again = _Roller(options, emits=True, keep_casts=True)
+        again = _Roller(options, reports=False, keep_casts=True)
         rolled = with_safe_derivative(rolled, jaxpr, roller.cast_bytes, lambda: again.run(jaxpr)[0])
     return rolled, found
 
@@ -50,7 +50,8 @@ def survey_loops(jaxpr: ClosedJaxpr) -> list[LoopDecision]:
 @dataclass
 class _Roller:
     options: Options
-    emits: bool
+    emits: bool = True
+    reports: bool = True
     keep_casts: bool = False
     cast_bytes: int = 0
     catalogue: Catalogue = field(default_factory=Catalogue)
@@ -72,6 +73,9 @@ class _Roller:
         except RewriteWarning:  # a filter made it an error
             raise
         except Exception as error:
+            if not self.reports:  # only a report can tell the warning which loop it was
+                self.reports = True
+                return self._guarded(jaxpr, runs, nested)
             self.decisions[made:] = [self._failure(jaxpr, self.decisions[made:], error)]
             return jaxpr
 
@@ -81,7 +85,7 @@ class _Roller:
             notes: dict[Site, str] = {}
             setting = Setting(current_costs(), self.options.optimize, runs, sharded=self._is_sharded(graph))
             steps = Planner(graph, setting, self.options.reorder_sums, notes).plan()
-            self.decisions += decisions(graph, steps, notes)
+            self.decisions += decisions(graph, steps, notes) if self.reports else ()
             if not all(isinstance(step, int) for step in steps) or _much_smaller(graph, jaxpr):
                 if self.emits:
                     check_plan(graph, steps, self.options.reorder_sums)
