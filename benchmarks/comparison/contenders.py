@@ -96,8 +96,8 @@ def _timed(fn, args):
 
 
 def _steady(fn, args):
-    """The quickest of up to 200 calls: as many as fit in 0.2 s, or three if they fit in 1 s."""
-    runs = []
-    while len(runs) < 200 and sum(runs) < (1 if len(runs) < 3 else 0.2):
+    """The quickest of the calls that fit in a second. A machine's speed wanders over shorter spans."""
+    runs, end = [], perf_counter() + 1
+    while perf_counter() < end:
         runs.append(_timed(fn, args)[0])
     return min(runs)

@@ -60,7 +60,7 @@ Tracing, rewriting, compiling and one run.
 
 ## Steady call
 
-The quickest of up to 200 later calls.
+The quickest of the later calls that fit in one second.
 
 {steady_calls}
 
