@@ -52,3 +52,9 @@ def compare(program: Program, cramped: bool):
 def test_random_programs_agree_with_jax(program, cramped):
     note(f"Replay: REROLL_FUZZ_SEED={SEED} REROLL_FUZZ_EXAMPLES={EXAMPLES} pytest {__file__}")
     compare(program, cramped)
+
+
+def test_an_iteration_that_needs_no_value_still_chooses_one_that_exists(monkeypatch):
+    monkeypatch.setitem(globals(), "executed", interpreted)  # which, unlike XLA, refuses any other choice
+    statements = "piece", "matrices", "scatter", "call"
+    compare(Program(16, "up", statements, "odd operation", 1, "concatenate", "second order", "compile"), True)

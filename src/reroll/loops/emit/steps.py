@@ -19,6 +19,7 @@ from reroll.loops.emit import arithmetic, windows
 from reroll.loops.emit.loop import emit_loop
 from reroll.loops.emit.looped import fit_for_a_loop
 from reroll.loops.emit.store import Store, over_rows
+from reroll.loops.emit.streams import select
 from reroll.loops.ops import Fold, Guard, Op, Power, Primitive, Read, Rotate, Select, Unfold, Windowed, Write
 from reroll.loops.plan import Batch, Fill, Loop, Reduce, Step, is_join
 from reroll.loops.read.catalogue import Catalogue
@@ -158,12 +159,6 @@ def _in_stored_order(nodes: list[int], store: Store) -> list[int]:
     ends = [pair for pair in zip(graph.args[nodes[0]], graph.args[nodes[-1]]) if pair[0] != pair[1]]
     largest = max(ends, key=lambda pair: graph.types[pair[0]].nbytes, default=None)
     return nodes[::-1] if largest and store.is_after(*largest) else nodes
-
-
-def select(choice: Any, *options: Any) -> Any:
-    if isinstance(choice, np.ndarray):
-        return options[int(choice)]
-    return lax.select_n(choice, *options)
 
 
 def _join_axis(eqn: JaxprEqn) -> int:

@@ -62,7 +62,7 @@ class Streams:
         masks[0][needed], masks[1][needed] = pieces[0][0], pieces[1][0]
         options = [self._rows(rows, mask) for (_, rows), mask in zip(pieces, masks)]
         choice = self.numbers(masks[1][needed].astype(np.int64), needed)
-        return lambda *at: lax.select_n(choice(*at), *[option(*at) for option in options])
+        return lambda *at: select(choice(*at), *[option(*at) for option in options])
 
     def bundles(self, values: np.ndarray) -> Stream:
         """The stacked `values[t]` on iteration t."""
@@ -95,6 +95,13 @@ class Streams:
     @staticmethod
     def _is_whole(rows: Rows) -> bool:
         return np.array_equal(rows.index, np.arange(rows.array.shape[0]))
+
+
+def select(choice: Any, *options: Any) -> Any:
+    if isinstance(choice, np.ndarray):
+        return options[int(choice)]
+    # For an iteration that needs no value a formula may give any number, which `select_n` leaves undefined.
+    return lax.select_n(lax.clamp(np.int32(0), choice, np.int32(len(options) - 1)), *options)
 
 
 def _affine(count: Any, step: int, offset: int) -> Any:
