@@ -446,3 +446,18 @@ def test_a_sum_of_irregular_terms_that_would_fuse_stays_unrolled():
     assert {loop.form for loop in loops} == {"unrolled"}
     if _jax.CPU_REUSES_SLICE_KERNELS:  # or else its run time is found wanting first
         assert any("iterations that differ" in loop.reason for loop in loops)
+
+
+def test_a_loop_rolls_inside_a_scan_of_symbolic_length():
+    def run(xs):
+        def step(total, x):
+            for _ in range(40):
+                x = jnp.sin(x) + 0.1
+            return total + x.sum(), None
+
+        return lax.scan(step, 0.0, xs)[0]
+
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), jnp.float32)
+    exported = jax.export.export(jax.jit(reroll.jit(run)))(rows)
+    assert exported.mlir_module().count("stablehlo.sine") < 20
+    assert_same(exported.call(xs := normal(5, 3)), run(xs))

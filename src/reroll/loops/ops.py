@@ -49,6 +49,7 @@ class Load:
     calls: float = 0  # those of the launches that go to a library
     shuffles: bool = False  # whether it moves elements to other positions
     narrows: frozenset[Type] = frozenset()  # the floats that it makes of wider ones
+    rounds: bool = False  # whether it narrows a float and keeps its type
 
     @staticmethod
     def total(loads: Sequence["Load"], times: int = 1) -> "Load":
@@ -62,6 +63,7 @@ class Load:
             times * sum(load.calls for load in loads),
             any(load.shuffles for load in loads),
             frozenset(kind for load in loads for kind in load.narrows),
+            any(load.rounds for load in loads),
         )
 
 

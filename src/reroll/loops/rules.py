@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from reroll.graph.bind import avals_of
@@ -22,6 +23,7 @@ class Rule:
 OPAQUE = Rule(library=True)
 LOOPED = "looped_"  # before the name of a primitive, it names the stand-in that `emit/looped.py` has for it
 TINY_PRODUCT = 1024  # multiplications, up to which a matrix product is not worth a call to a library
+_UNKNOWN_TRIPS = 100
 
 _VIEWS = """broadcast_in_dim reshape squeeze copy stop_gradient name iota real imag complex conj
     bitcast_convert_type pvary"""
@@ -72,6 +74,14 @@ SINGULAR = frozenset(_SINGULAR.split())
 REDUCIBLE = frozenset({"add", "add_any", "sub", "mul", "max", "min", "and", "or", "xor"})
 EXACT_FOR_FLOATS = frozenset({"max", "min"})
 SUMS = frozenset({"add", "add_any", "sub"})
+
+
+def trips_of(eqn: JaxprEqn) -> int:
+    """How often `eqn` runs its bodies: at least once, and a guess where that is not known."""
+    if eqn.primitive.name not in ("scan", "while"):
+        return 1
+    length = eqn.params.get("length")
+    return max(int(length), 1) if isinstance(length, int | np.integer) else _UNKNOWN_TRIPS
 
 
 def multiplications(product: JaxprEqn) -> int:

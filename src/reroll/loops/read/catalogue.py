@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from reroll import _jax
+from reroll.graph.bind import avals_of
 from reroll.graph.bodies import bodies_of
 from reroll.graph.fingerprint import CONSTANTS, OPEN_BODIES, PLAIN_WHEN_RUN, RESULTS, Site
 from reroll.graph.lift import block_starts
@@ -26,6 +28,7 @@ from reroll.loops.rules import (
     TINY_PRODUCT,
     Rule,
     multiplications,
+    trips_of,
 )
 
 # Their parameters hold no floats or closures, so `==` compares them exactly.
@@ -123,7 +126,7 @@ class Catalogue:
         if bodies:
             largest = max((kind.nbytes for kind in results), default=0)
             parts = [Load(1, 0, 0, largest), *[body.load for body in bodies]]
-            load = Load.total(parts, times=eqn.params["length"] if name == "scan" else 1)
+            load = Load.total(parts, times=trips_of(eqn) if name == "scan" else 1)
         else:
             load = _load_of(name, eqn, rule, operands, results)
         pure = rule.pure or (name in AS_PURE_AS_BODY and all(body.pure for body in bodies))
@@ -197,7 +200,8 @@ def _batches_exactly(kind: Type) -> bool:
 
 
 def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], results: Sequence[Type]) -> Load:
-    is_product = name == "dot_general"
+    is_product, rounds = name == "dot_general", name == "reduce_precision" and _loses_bits(eqn)
+    narrower = (kind for kind in set(results) if rounds or any(map(kind.is_narrower_than, set(operands))))
     return Load(
         kernels=not rule.fusible,
         calls=rule.library or (is_product and multiplications(eqn) > TINY_PRODUCT),
@@ -206,8 +210,15 @@ def _load_of(name: str, eqn: JaxprEqn, rule: Rule, operands: Sequence[Type], res
         products=is_product and not eqn.params["dimension_numbers"][1][0],
         singular=name in SINGULAR,
         shuffles=rule.shuffles,
-        narrows=frozenset(kind for kind in set(results) if any(map(kind.is_narrower_than, set(operands)))),
+        narrows=frozenset(narrower),
+        rounds=rounds,
     )
+
+
+def _loses_bits(reduce_precision: JaxprEqn) -> bool:
+    """`jax.checkpoint` adds ones that keep every bit."""
+    own, kept = jnp.finfo(avals_of(reduce_precision)[0].dtype), reduce_precision.params
+    return kept["mantissa_bits"] < own.nmant or kept["exponent_bits"] < own.nexp
 
 
 def _elements(name: str, eqn: JaxprEqn, kinds: Sequence[Type], operands: Sequence[Type]) -> float:
