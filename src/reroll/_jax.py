@@ -31,6 +31,7 @@ from jax._src import (
     api_util,
     array,
     cache_key,
+    checkify,
     compiler,
     config,
     core,
@@ -303,6 +304,24 @@ def transpose_jaxpr(closed: ClosedJaxpr, args: Sequence[Any], cotangents: Sequen
     residuals = core.jaxpr_as_fun(known)(*(arg for arg, unknown in zip(args, linear) if not unknown))
     inputs = [*residuals, *filter(ad.is_undefined_primal, args)]
     return ad.backward_pass(rest.jaxpr, False, rest.consts, inputs, cotangents)[len(residuals) :]
+
+
+def on_checkify(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Have `checkify` call `rule(checked, *operands, **params)` for a primitive that has a `call_jaxpr`.
+
+    `checked(jaxpr, *operands)` gives the error so far and the results, and so must the rule.
+    """
+
+    def adapted(*args: Any, **params: Any) -> Any:
+        start = len(args) - len(params["call_jaxpr"].in_avals)
+        *context, error, enabled = args[:start]  # older versions have no context
+
+        def checked(jaxpr: ClosedJaxpr, *operands: Any) -> Any:
+            return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *operands)
+
+        return rule(checked, *args[start:], **params)
+
+    checkify.error_checks[primitive] = adapted
 
 
 # --- Source locations and names ---

@@ -9,8 +9,8 @@ from typing import Any
 from reroll.calls.jit import trace_as_jit
 from reroll.errors import MemoryLimitError
 from reroll.graph.bodies import count_equations
+from reroll.graph.call import CallPrimitive
 from reroll.loops.decision import LoopDecision
-from reroll.memory.call import tiled_call_p
 from reroll.memory.decision import TileDecision
 from reroll.memory.estimate import Buffer, Memory, estimate
 from reroll.memory.sizes import format_shape, format_size, parse_size
@@ -121,7 +121,9 @@ def explain(
     except MemoryLimitError as error:
         refusal, done = str(error), rewrite(traced, dataclasses.replace(options, memory_limit=None))
     before = estimate(traced)
-    wrappers = 0 if done.jaxpr is traced else sum(eqn.primitive is tiled_call_p for eqn in done.jaxpr.eqns)
+    wrappers = done.jaxpr is not traced and sum(
+        type(eqn.primitive) is CallPrimitive for eqn in done.jaxpr.eqns
+    )
     return Explanation(
         name=getattr(fn, "__name__", type(fn).__name__),
         loops=done.loops,

@@ -1,10 +1,14 @@
 """Work that is the same on every iteration: it runs once, and its derivative stays JAX's."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from interpreter import run_jaxpr
+from jax import lax
+from jax.experimental import checkify, io_callback
 from rolling import assert_rolls, assert_same, normal, primitives, rolled_jaxpr
 
 import reroll
@@ -169,3 +173,79 @@ def test_a_gradient_does_not_store_the_work_of_a_custom_rule_for_every_iteration
     ours, theirs = (jax.jit(jax.grad(f)).lower(*args).compile() for f in (reroll.jit(loss), loss))
     assert ours.memory_analysis().temp_size_in_bytes < 5 * args[1].nbytes
     assert_same(ours(*args), theirs(*args))
+
+
+@pytest.mark.parametrize(("bits", "value"), [((8, 7), 1), ((5, 10), 1024)])
+@pytest.mark.parametrize("wrap", [lambda layer: layer, jax.jit])
+def test_reducing_precision_is_a_cast_too(bits, value, wrap):
+    layer = wrap(lambda w, x: lax.reduce_precision(w, *bits) * x)
+    args = jnp.full(2, 2.0**-10), jnp.full((301, 2), value, jnp.float32)
+    gradient = jax.make_jaxpr(reroll.grad(lambda w, xs: independent(w, xs, layer)))(*args)
+    np.testing.assert_array_equal(run_jaxpr(gradient, args)[0], [301 * value] * 2)
+
+
+clipped = jax.custom_vjp(lambda h: h)
+clipped.defvjp(lambda h: (h, None), lambda _, change: (jnp.clip(change, -0.01, 0.01),))
+
+
+def quantised(w, h):
+    for _ in range(24):
+        h = jnp.tanh(clipped(h) @ rounded(w) + 0.1)
+    return h.sum() + jnp.searchsorted(h, 0.5)
+
+
+def mixed(w, h):
+    for _ in range(24):
+        h = jnp.tanh(clipped(h) * w[0].astype(jnp.float16) + 0.5)
+    return h.sum()
+
+
+@pytest.mark.parametrize("loss", [quantised, mixed])
+def test_the_gradient_of_a_batch_passes_through_a_custom_vjp(loss):
+    def gradient(f):
+        return jax.value_and_grad(lambda w, hs: jax.vmap(f, (None, 0))(w, hs).sum(), (0, 1))
+
+    args = normal(128, 128) / 12, normal(3, 128)
+    assert "scan" in primitives(jax.make_jaxpr(jax.vmap(reroll.jit(loss), (None, 0)))(*args))
+    ours, theirs = (jax.make_jaxpr(gradient(jit(loss)))(*args) for jit in (reroll.jit, jax.jit))
+    assert_same(run_jaxpr(ours, args), run_jaxpr(theirs, args), 1e-3)
+
+
+def big_casts(w, h, then=lambda h: None):
+    for _ in range(24):
+        h = jnp.tanh(h @ w.astype(h.dtype))
+    then(h)
+    return h.astype(w.dtype).sum()
+
+
+BIG = jnp.eye(256), jnp.ones(256, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("obstacle", ["a print", "a callback", "a closure"])
+def test_no_gradient_stores_a_big_cast_for_every_iteration(obstacle):
+    seen = []
+    then = {
+        "a print": partial(jax.debug.callback, seen.append),
+        "a callback": lambda _: io_callback(seen.append, None, 1, ordered=True),
+    }.get(obstacle)
+
+    def loss(w, h):
+        return (
+            reroll.jit(partial(big_casts, then=then))(w, h) if then else reroll.jit(partial(big_casts, w))(h)
+        )
+
+    assert "scan" in primitives(jax.make_jaxpr(loss)(*BIG))
+    gradient = jax.jit(jax.grad(loss, (0, 1))).lower(*BIG).compile()
+    assert gradient.memory_analysis().temp_size_in_bytes < 10 * BIG[0].nbytes
+    as_floats = partial(jax.tree.map, lambda x: x.astype(float))
+    assert_same(as_floats(gradient(*BIG)), as_floats(jax.grad(big_casts, (0, 1))(*BIG)), 1e-2)
+    jax.effects_barrier()
+    assert len(seen) == bool(then)
+
+
+def test_checks_hold_in_a_program_that_is_differentiated_as_traced():
+    loss = reroll.jit(lambda w, h: big_casts(w, h, lambda h: checkify.check(h[0] > 0, "negative")))
+    checked = checkify.checkify(loss)
+    assert "scan" in primitives(jax.make_jaxpr(checked)(*BIG))
+    assert checked(*BIG)[0].get() is None
+    assert "negative" in checked(BIG[0], -BIG[1])[0].get()

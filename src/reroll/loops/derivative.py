@@ -11,14 +11,18 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
 from reroll import _jax
 from reroll.graph.bodies import bodies_of
+from reroll.graph.call import CallPrimitive, Rewriter, Source, jvp_as_traced, jvp_of
 from reroll.loops.ops import Type
 
 _MOST_STORED = 1 << 20  # bytes of equal residuals
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 
+# Only where a `custom_jvp` will not do, since other libraries' interpreters know that one and not this.
+_rolled_call_p = CallPrimitive("rolled_call", jvp_as_traced)
+
 
 def with_safe_derivative(
-    rolled: ClosedJaxpr, traced: ClosedJaxpr, cast_bytes: int, with_casts_kept: Callable[[], ClosedJaxpr]
+    rolled: ClosedJaxpr, traced: ClosedJaxpr, cast_bytes: int, roll: Callable[..., ClosedJaxpr]
 ) -> ClosedJaxpr:
     """A program that runs as `rolled`. `cast_bytes` is the size of the casts that it shares, as traced."""
     if _jax.SCAN_HOISTS_INVARIANTS:
@@ -28,9 +32,28 @@ def with_safe_derivative(
         as_traced = cast_bytes + (stored and stored - _repeated_bytes(traced, {})) > _MOST_STORED
     if not as_traced and not cast_bytes:
         return rolled
-    if traced.effects or _jax.uses_refs(traced) or any(isinstance(c, jax.core.Tracer) for c in traced.consts):
-        return with_casts_kept() if cast_bytes else rolled  # a custom rule cannot stand for these
-    return _differentiated_as(rolled, (lambda: traced) if as_traced else functools.cache(with_casts_kept))
+    with_casts_kept = functools.cache(lambda: roll(traced, keep_casts=True))
+    # JAX batches a custom rule after differentiating, and the derivative of a `custom_vjp` cannot be batched.
+    if not (
+        traced.effects or _jax.uses_refs(traced) or _has_tracers(traced) or _has_custom_vjp(traced, set())
+    ):
+        return _differentiated_as(rolled, (lambda: traced) if as_traced else with_casts_kept)
+    if as_traced and not _jax.uses_refs(traced):
+        return _as_one_call(rolled, traced, roll)
+    return with_casts_kept() if cast_bytes else rolled
+
+
+def _has_tracers(jaxpr: ClosedJaxpr) -> bool:
+    return any(isinstance(const, jax.core.Tracer) for const in jaxpr.consts)
+
+
+def _has_custom_vjp(jaxpr: Any, seen: set[int]) -> bool:
+    seen.add(id(jaxpr))
+    return any(
+        eqn.primitive.name == "custom_vjp_call"
+        or any(id(body) not in seen and _has_custom_vjp(body, seen) for body in bodies_of(eqn))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _repeated_bytes(jaxpr: Any, known: dict[int, int]) -> int:
@@ -71,12 +94,16 @@ def _differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) ->
         return jaxpr_as_fun(rolled)(*args)
 
     def rule(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        moving = [not isinstance(tangent, SymbolicZero) for tangent in tangents]
-        both, moved = _jax.jvp_jaxpr(exact(), moving, False)
-        values = iter(jaxpr_as_fun(both)(*primals, *itertools.compress(tangents, moving)))
-        results = list(itertools.islice(values, len(moved)))
-        zeros = (SymbolicZero(aval.to_tangent_aval()) for aval in rolled.out_avals)
-        return results, [next(values) if moves else zero for moves, zero in zip(moved, zeros)]
+        return jvp_of(exact(), primals, tangents, SymbolicZero)
 
     with_another_derivative.defjvp(rule, symbolic_zeros=True)
     return _jax.retrace(with_another_derivative, rolled, enclose_constants=False)
+
+
+def _as_one_call(rolled: ClosedJaxpr, traced: ClosedJaxpr, roll: Rewriter) -> ClosedJaxpr:
+    def call(*args: Any) -> list[Any]:
+        if _has_tracers(traced):
+            return _rolled_call_p.call(traced, roll, args)
+        return _rolled_call_p.bind(*args, call_jaxpr=rolled, source=Source(traced, roll), pending=False)
+
+    return _jax.retrace(call, rolled, enclose_constants=False)

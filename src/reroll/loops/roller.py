@@ -27,18 +27,20 @@ from reroll.loops.read.catalogue import Catalogue
 from reroll.loops.read.glance import may_repeat
 from reroll.loops.read.normalise import normalised
 from reroll.loops.report import decisions
+from reroll.loops.rules import trips_of
 from reroll.options import Options
-
-_WHILE_TRIPS = 100  # a guess, for weighing run time inside a `while_loop`
 
 
 def roll_loops(jaxpr: ClosedJaxpr, options: Options, reports: bool) -> tuple[ClosedJaxpr, list[LoopDecision]]:
     """`jaxpr` with its loops rolled, or the same object if none is. With `reports`, what became of each."""
     roller = _Roller(options, reports=reports)
     rolled, found = roller.run(jaxpr)
+
+    def roll_again(other: ClosedJaxpr, keep_casts: bool = False) -> ClosedJaxpr:
+        return _Roller(options, reports=False, keep_casts=keep_casts).run(other)[0]
+
     if rolled is not jaxpr:
-        again = _Roller(options, reports=False, keep_casts=True)
-        rolled = with_safe_derivative(rolled, jaxpr, roller.cast_bytes, lambda: again.run(jaxpr)[0])
+        rolled = with_safe_derivative(rolled, jaxpr, roller.cast_bytes, roll_again)
     return rolled, found
 
 
@@ -104,7 +106,7 @@ class _Roller:
         name = eqn.primitive.name
         if name not in REWRITABLE:
             return eqn
-        runs *= max(eqn.params["length"], 1) if name == "scan" else _WHILE_TRIPS if name == "while" else 1
+        runs *= trips_of(eqn)
 
         def roll(body: ClosedJaxpr) -> ClosedJaxpr:
             if len(body.eqns) < FEWEST_REPEATS and count_equations(body) < FEWEST_REPEATS:

@@ -6,10 +6,11 @@ from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
 from reroll.errors import MemoryLimitError
+from reroll.graph.call import Source
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
 from reroll.memory.buffers import bytes_of, largest_array
-from reroll.memory.call import Source, as_one_call
+from reroll.memory.call import as_one_call
 from reroll.memory.decision import TileDecision
 from reroll.memory.estimate import estimate
 from reroll.memory.fit import Fit, fit
