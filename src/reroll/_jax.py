@@ -230,8 +230,9 @@ def has_side_effects(effects: Any) -> bool:
 
 
 def uses_refs(closed: ClosedJaxpr) -> bool:
-    """Whether the program takes, makes or returns a mutable array, or anything else but plain arrays."""
-    plain = all(isinstance(aval, core.ShapedArray) for aval in (*closed.in_avals, *closed.out_avals))
+    """Whether a mutable array, or anything else but plain arrays, enters, leaves or is made."""
+    ends = (*closed.jaxpr.constvars, *closed.jaxpr.invars, *closed.jaxpr.outvars)
+    plain = all(isinstance(atom.aval, core.ShapedArray) for atom in ends)
     return not plain or any(isinstance(effect, core.InternalMutableArrayEffect) for effect in closed.effects)
 
 
@@ -291,6 +292,20 @@ def without_dead_code(closed: ClosedJaxpr, outputs: Sequence[bool] | None = None
     used = [True] * len(closed.out_avals) if outputs is None else list(outputs)
     jaxpr, kept, _ = partial_eval.dce_jaxpr_consts(closed.jaxpr, used, instantiate=True)
     return ClosedJaxpr(jaxpr, [const for const, keep in zip(closed.consts, kept) if keep])
+
+
+def without_unused_inputs(*programs: ClosedJaxpr) -> tuple[Sequence[ClosedJaxpr], list[bool]]:
+    """Programs of one signature without the inputs that none of them needs, and which inputs are left."""
+    used = [False] * len(programs[0].in_avals)
+
+    def pruned(closed: ClosedJaxpr) -> tuple[Any, list[bool], list[bool]]:
+        kept = [True] * len(closed.consts) + used
+        return partial_eval.dce_jaxpr_consts(closed.jaxpr, [True] * len(closed.out_avals), kept)
+
+    for closed in programs:
+        if all(used := pruned(closed)[2]):
+            return programs, used
+    return [ClosedJaxpr(pruned(closed)[0], closed.consts) for closed in programs], used
 
 
 jvp_jaxpr = ad.jvp_jaxpr

@@ -249,3 +249,39 @@ def test_checks_hold_in_a_program_that_is_differentiated_as_traced():
     assert "scan" in primitives(jax.make_jaxpr(checked)(*BIG))
     assert checked(*BIG)[0].get() is None
     assert "negative" in checked(BIG[0], -BIG[1])[0].get()
+
+
+def noisy(w, h):
+    return big_casts(w, h, lambda _: jax.debug.callback(lambda: None))
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, partial(jax.vmap, in_axes=None, axis_size=2)])
+def test_a_composite_operation_runs_in_a_program_that_is_differentiated_as_traced(outer):
+    def position(w, h):
+        return jnp.searchsorted(jnp.arange(0.5, 99), noisy(w, h))
+
+    assert "scan" in primitives(jax.make_jaxpr(reroll.jit(position))(*BIG))
+    assert_same(outer(reroll.jit(position))(*BIG), outer(jax.jit(position))(*BIG))
+
+
+def test_big_casts_roll_beside_a_ref_that_is_closed_over():
+    total = jax.new_ref(jnp.ones(()))
+
+    def add(w, h):
+        total[...] += big_casts(w, h)
+
+    assert "scan" in primitives(jax.make_jaxpr(reroll.jit(add))(*BIG))
+    reroll.jit(add)(*BIG)
+    assert_same(total[...], 1 + big_casts(*BIG), 1e-2)
+
+
+@pytest.mark.parametrize(("loss", "limit"), [(big_casts, None), (noisy, None), (big_casts, "1GB")])
+def test_an_argument_that_is_not_needed_is_not_passed(loss, limit):
+    def ignoring(w, unused, h):
+        return (unused + 1, loss(w, h))[1]
+
+    (deleted := jnp.ones(3)).delete()
+    ours = reroll.jit(ignoring, memory_limit=limit)
+    assert_same(ours(BIG[0], deleted, BIG[1]), loss(*BIG), 1e-2)
+    args = BIG[0], jnp.ones(3), BIG[1]
+    assert_same(jax.grad(ours, (0, 1))(*args), jax.grad(ignoring, (0, 1))(*args), 1e-2)

@@ -52,7 +52,8 @@ class CallPrimitive(Primitive):
     ) -> list[Any]:
         # Constants may be tracers of an outer transformation, which must see them as operands.
         opened = _jax.with_consts_as_inputs(traced)
-        body, source = opened if pending else rewrite(opened), Source(opened, rewrite)
+        body = _jax.in_basic_primitives(opened if pending else rewrite(opened))
+        source = Source(opened, rewrite)
         return self.bind(*traced.consts, *args, call_jaxpr=body, source=source, pending=pending)
 
     def _transpose(self, cotangents: Any, *args: Any, source: Source, **_: Any) -> list[Any]:
@@ -82,7 +83,7 @@ class CallPrimitive(Primitive):
         self, checked: Callable[..., Any], *args: Any, source: Source, pending: bool, **_: Any
     ) -> Any:
         jaxpr, shapes = jax.make_jaxpr(functools.partial(checked, source.traced), return_shape=True)(*args)
-        results = self.call(_jax.in_basic_primitives(jaxpr), source.rewrite, args, pending)
+        results = self.call(jaxpr, source.rewrite, args, pending)
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

@@ -32,15 +32,18 @@ def with_safe_derivative(
         as_traced = cast_bytes + (stored and stored - _repeated_bytes(traced, {})) > _MOST_STORED
     if not as_traced and not cast_bytes:
         return rolled
-    with_casts_kept = functools.cache(lambda: roll(traced, keep_casts=True))
     # JAX batches a custom rule after differentiating, and the derivative of a `custom_vjp` cannot be batched.
-    if not (
-        traced.effects or _jax.uses_refs(traced) or _has_tracers(traced) or _has_custom_vjp(traced, set())
-    ):
-        return _differentiated_as(rolled, (lambda: traced) if as_traced else with_casts_kept)
-    if as_traced and not _jax.uses_refs(traced):
-        return _as_one_call(rolled, traced, roll)
-    return with_casts_kept() if cast_bytes else rolled
+    no_custom_rule = traced.effects or _has_tracers(traced) or _has_custom_vjp(traced, set())
+    if _jax.uses_refs(traced) or (no_custom_rule and not as_traced):
+        return roll(traced, keep_casts=True) if cast_bytes else rolled
+    # `jit` drops an argument that is not needed, even a deleted one, but cannot see into these calls.
+    (body, source), used = _jax.without_unused_inputs(rolled, traced)
+    if no_custom_rule:
+        call = _as_one_call(body, source, roll)
+    else:
+        exact = functools.cache(lambda: source if as_traced else roll(source, keep_casts=True))
+        call = _differentiated_as(body, exact)
+    return _jax.retrace(lambda *args: call(*itertools.compress(args, used)), rolled, enclose_constants=False)
 
 
 def _has_tracers(jaxpr: ClosedJaxpr) -> bool:
@@ -88,7 +91,7 @@ def _bytes_made(body: Any, leading: Sequence[bool]) -> tuple[int, int]:
     return same, varying
 
 
-def _differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) -> ClosedJaxpr:
+def _differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) -> Callable[..., list[Any]]:
     @jax.custom_jvp
     def with_another_derivative(*args: Any) -> list[Any]:
         return jaxpr_as_fun(rolled)(*args)
@@ -97,13 +100,11 @@ def _differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) ->
         return jvp_of(exact(), primals, tangents, SymbolicZero)
 
     with_another_derivative.defjvp(rule, symbolic_zeros=True)
-    return _jax.retrace(with_another_derivative, rolled, enclose_constants=False)
+    return with_another_derivative
 
 
-def _as_one_call(rolled: ClosedJaxpr, traced: ClosedJaxpr, roll: Rewriter) -> ClosedJaxpr:
-    def call(*args: Any) -> list[Any]:
-        if _has_tracers(traced):
-            return _rolled_call_p.call(traced, roll, args)
-        return _rolled_call_p.bind(*args, call_jaxpr=rolled, source=Source(traced, roll), pending=False)
-
-    return _jax.retrace(call, rolled, enclose_constants=False)
+def _as_one_call(rolled: ClosedJaxpr, traced: ClosedJaxpr, roll: Rewriter) -> Callable[..., list[Any]]:
+    if _has_tracers(traced):
+        return lambda *args: _rolled_call_p.call(traced, roll, args)
+    body, source = _jax.in_basic_primitives(rolled), Source(traced, roll)
+    return functools.partial(_rolled_call_p.bind, call_jaxpr=body, source=source, pending=False)

@@ -13,18 +13,18 @@ from jax.interpreters import ad
 
 from reroll import _jax
 from reroll.graph.bodies import bodies_of, map_bodies
-from reroll.graph.call import CallPrimitive, Source, jvp_as_traced
+from reroll.graph.call import CallPrimitive, Rewriter, Source, jvp_as_traced
 
 
-def as_one_call(outer: ClosedJaxpr, tiled: ClosedJaxpr, source: Source) -> ClosedJaxpr:
-    """`outer` with one equation, which runs `tiled` on its constants and inputs."""
+def as_one_call(outer: ClosedJaxpr, tiled: ClosedJaxpr, traced: ClosedJaxpr, tile: Rewriter) -> ClosedJaxpr:
+    """`outer` with one equation, which runs `tiled` on those of its constants and inputs that are needed."""
     inner = outer.jaxpr
+    (tiled, traced), used = _jax.without_unused_inputs(_jax.in_basic_primitives(tiled), traced)
+    operands = list(itertools.compress([*inner.constvars, *inner.invars], used))
     results = [Var(aval) for aval in outer.out_avals]
-    params = {"call_jaxpr": tiled, "source": source, "pending": False}
+    params = {"call_jaxpr": tiled, "source": Source(traced, tile), "pending": False}
     origin = source_info_util.new_source_info()
-    eqn = new_jaxpr_eqn(
-        [*inner.constvars, *inner.invars], results, tiled_call_p, params, inner.effects, origin
-    )
+    eqn = new_jaxpr_eqn(operands, results, tiled_call_p, params, inner.effects, origin)
     return ClosedJaxpr(inner.replace(eqns=[eqn], outvars=results, is_high=False), outer.consts)
 
 

@@ -6,7 +6,6 @@ from jax.extend.core import ClosedJaxpr
 
 from reroll import _jax
 from reroll.errors import MemoryLimitError
-from reroll.graph.call import Source
 from reroll.graph.failure import kept_as_traced
 from reroll.graph.source import UNKNOWN, place_of
 from reroll.memory.buffers import bytes_of, largest_array
@@ -33,8 +32,8 @@ def tile_arrays(jaxpr: ClosedJaxpr, options: Options) -> tuple[ClosedJaxpr, list
     # With a limit, even a program that fits becomes a call, since its gradient or batch may not fit.
     if fitted.jaxpr is traced and options.memory_limit is None:
         return jaxpr, fitted.decisions
-    source = Source(traced, functools.partial(_retile, options=options))
-    return as_one_call(jaxpr, fitted.jaxpr, source), fitted.decisions
+    retile = functools.partial(_retile, options=options)
+    return as_one_call(jaxpr, fitted.jaxpr, traced, retile), fitted.decisions
 
 
 def _require_fit(jaxpr: ClosedJaxpr, limit: int | None) -> None:
