@@ -121,9 +121,8 @@ def explain(
     except MemoryLimitError as error:
         refusal, done = str(error), rewrite(traced, dataclasses.replace(options, memory_limit=None))
     before = estimate(traced)
-    wrappers = done.jaxpr is not traced and sum(
-        type(eqn.primitive) is CallPrimitive for eqn in done.jaxpr.eqns
-    )
+    rewritten = () if done.jaxpr is traced else done.jaxpr.eqns
+    wrappers = sum(isinstance(eqn.primitive, CallPrimitive) for eqn in rewritten)
     return Explanation(
         name=getattr(fn, "__name__", type(fn).__name__),
         loops=done.loops,

@@ -5,7 +5,7 @@ Each transforms the traced program, and the outcome is rewritten again.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,14 @@ class Source:
 
     def __repr__(self) -> str:
         return "traced"
+
+
+def call_params(
+    body: ClosedJaxpr, traced: ClosedJaxpr, rewrite: Rewriter, pending: bool = False
+) -> dict[str, Any]:
+    """The parameters of a call that runs `body` and stands for `traced`."""
+    source = Source(traced, rewrite)
+    return {"call_jaxpr": _jax.in_basic_primitives(body), "source": source, "pending": pending}
 
 
 class CallPrimitive(Primitive):
@@ -52,9 +60,8 @@ class CallPrimitive(Primitive):
     ) -> list[Any]:
         # Constants may be tracers of an outer transformation, which must see them as operands.
         opened = _jax.with_consts_as_inputs(traced)
-        body = _jax.in_basic_primitives(opened if pending else rewrite(opened))
-        source = Source(opened, rewrite)
-        return self.bind(*traced.consts, *args, call_jaxpr=body, source=source, pending=pending)
+        body = opened if pending else rewrite(opened)
+        return self.bind(*traced.consts, *args, **call_params(body, opened, rewrite, pending))
 
     def _transpose(self, cotangents: Any, *args: Any, source: Source, **_: Any) -> list[Any]:
         linear = list(map(ad.is_undefined_primal, args))
@@ -102,5 +109,10 @@ def jvp_of(jaxpr: ClosedJaxpr, primals: Any, tangents: Any, zero: type) -> tuple
     both, moved = _jax.jvp_jaxpr(jaxpr, moving, False)
     values = iter(jaxpr_as_fun(both)(*primals, *itertools.compress(tangents, moving)))
     results = list(itertools.islice(values, len(moved)))
-    zeros = (zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
-    return results, [next(values) if moves else still for moves, still in zip(moved, zeros)]
+    return results, all_tangents(jaxpr, moved, values, zero)
+
+
+def all_tangents(jaxpr: ClosedJaxpr, moved: Sequence[bool], changes: Iterable[Any], zero: type) -> list[Any]:
+    """One for each result of `jaxpr`: the next of `changes` if it `moved`, or else a `zero`."""
+    supply, results = iter(changes), zip(moved, jaxpr.out_avals)
+    return [next(supply) if moves else zero(aval.to_tangent_aval()) for moves, aval in results]

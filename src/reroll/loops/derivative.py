@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
 from reroll import _jax
 from reroll.graph.bodies import bodies_of
-from reroll.graph.call import CallPrimitive, Rewriter, Source, jvp_as_traced, jvp_of
+from reroll.graph.call import CallPrimitive, Rewriter, call_params, jvp_as_traced, jvp_of
 from reroll.loops.ops import Type
 
 _MOST_STORED = 1 << 20  # bytes of equal residuals
@@ -106,5 +106,4 @@ def _differentiated_as(rolled: ClosedJaxpr, exact: Callable[[], ClosedJaxpr]) ->
 def _as_one_call(rolled: ClosedJaxpr, traced: ClosedJaxpr, roll: Rewriter) -> Callable[..., list[Any]]:
     if _has_tracers(traced):
         return lambda *args: _rolled_call_p.call(traced, roll, args)
-    body, source = _jax.in_basic_primitives(rolled), Source(traced, roll)
-    return functools.partial(_rolled_call_p.bind, call_jaxpr=body, source=source, pending=False)
+    return functools.partial(_rolled_call_p.bind, **call_params(rolled, traced, roll))

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 
 from reroll import _jax
 from reroll.graph.bodies import bodies_of, map_bodies
-from reroll.graph.call import CallPrimitive, Rewriter, Source, jvp_as_traced
+from reroll.graph.call import CallPrimitive, Rewriter, Source, all_tangents, call_params, jvp_as_traced
 
 
 def as_one_call(outer: ClosedJaxpr, tiled: ClosedJaxpr, traced: ClosedJaxpr, tile: Rewriter) -> ClosedJaxpr:
@@ -22,7 +22,7 @@ def as_one_call(outer: ClosedJaxpr, tiled: ClosedJaxpr, traced: ClosedJaxpr, til
     (tiled, traced), used = _jax.without_unused_inputs(_jax.in_basic_primitives(tiled), traced)
     operands = list(itertools.compress([*inner.constvars, *inner.invars], used))
     results = [Var(aval) for aval in outer.out_avals]
-    params = {"call_jaxpr": tiled, "source": Source(traced, tile), "pending": False}
+    params = call_params(tiled, traced, tile)
     origin = source_info_util.new_source_info()
     eqn = new_jaxpr_eqn(operands, results, tiled_call_p, params, inner.effects, origin)
     return ClosedJaxpr(inner.replace(eqns=[eqn], outvars=results, is_high=False), outer.consts)
@@ -39,9 +39,8 @@ def _jvp(primals: Any, tangents: Any, *, source: Source, **params: Any) -> tuple
     only_tangents = _jax.without_dead_code(both, [False] * len(results) + [True] * sum(moved))
     args = [*primals, *itertools.compress(tangents, moving)]
     # It is pending because it is usually transposed, and only then can be tiled.
-    changes = iter(tiled_call_p.call(only_tangents, source.rewrite, args, pending=True))
-    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in source.traced.out_avals)
-    return results, [next(changes) if moves else zero for moves, zero in zip(moved, zeros)]
+    changes = tiled_call_p.call(only_tangents, source.rewrite, args, pending=True)
+    return results, all_tangents(source.traced, moved, changes, ad.Zero)
 
 
 def _without_prints(closed: ClosedJaxpr) -> ClosedJaxpr:
