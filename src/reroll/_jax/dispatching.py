@@ -11,6 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, primitives
 
 from reroll import _jax
+from reroll._jax import lowering
 from reroll._jax.compiling import is_compiler_watched
 from reroll._jax.hooks import Feature, private
 
@@ -48,12 +49,14 @@ def before_call(stand_in: Callable[[Any, ClosedJaxpr], StandIn | None], marks: t
             return jax_call(*args, **params)
         if (answer := stand_in(params["name"], jaxpr)) is not None:
             try:
-                run, compiled, hidden = _prepare(answer, args, params)
+                with lowering.for_a_call(params["name"]):
+                    run, compiled, hidden = _prepare(answer, args, params)
             except Exception as error:
                 failure = error
             else:
                 return run(*args), compiled, None, hidden
-        outcome = jax_call(*args, **params)  # if the fault is the caller's, this raises it as JAX does
+        with lowering.for_a_call(params["name"]):
+            outcome = jax_call(*args, **params)  # if the fault is the caller's, this raises it as JAX does
         with SHARING.guard():
             _, _, _, _ = outcome  # a stand-in must answer in the same form
             if failure is not None:
@@ -65,14 +68,15 @@ def before_call(stand_in: Callable[[Any, ClosedJaxpr], StandIn | None], marks: t
 
 def _prepare(answer: StandIn, args: Sequence[Any], params: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
     """What runs `answer`, its executable, and what the fast path must put before every call's arguments."""
-    compiled = pjit._resolve_and_lower(
+    lowered = pjit._resolve_and_lower(
         [pjit.convert_to_metaty(value) for value in (*answer.extra, *args)],
         **_jax.with_leading_inputs(primitives.jit_p, params | {"jaxpr": answer.jaxpr}, len(answer.extra)),
         lowering_platforms=None,
         lowering_parameters=mlir.LoweringParameters(),
         pgle_profiler=None,
     )
-    constants, compiled = compiled.const_args, compiled.compile()
+    compiled = lowered.compile()
+    constants = lowered.const_args  # only now, since a program that falls back has others
     if compiled not in answer.placed:
         shardings = dict(zip(sorted(compiled._kept_var_idx), compiled._in_shardings))
         with jax.transfer_guard("allow"):  # the user wrote constants, and reroll made them arguments

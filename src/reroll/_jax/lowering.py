@@ -1,10 +1,13 @@
 """The hook that lets a program be rewritten after JAX has transformed it, and before JAX lowers it."""
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import jax
@@ -84,7 +87,8 @@ def with_fallback(lowered: Any, lower_other: Callable[[], Any], report: Callable
         except jax.errors.JaxRuntimeError as error:
             failure = error
         else:
-            vars(lowered).pop("compile", None)
+            if vars(lowered).get("compile") is compile_either:  # `with_check` takes its own off
+                del lowered.compile
             return executable
         other = lower_other()
         executable = other.compile(*args, **kwargs)
@@ -93,6 +97,49 @@ def with_fallback(lowered: Any, lower_other: Callable[[], Any], report: Callable
         return executable
 
     lowered.compile = compile_either
+    return lowered
+
+
+_called: contextvars.ContextVar[str | None] = contextvars.ContextVar("called", default=None)
+
+
+@contextlib.contextmanager
+def for_a_call(name: str) -> Iterator[None]:
+    """Inside, the function of this name is lowered only to be compiled and run."""
+    token = _called.set(name)
+    try:
+        yield
+    finally:
+        _called.reset(token)
+
+
+def compiles_next(name: str) -> bool:
+    """Whether the program being lowered goes straight to XLA, with none of the user's code in between."""
+    is_called = _called.get() is name
+    _called.set(None)  # the call may go on to run a callback, which lowers something ahead of time
+    return is_called
+
+
+def with_check(lowered: Any, passes: Callable[[], bool], lower_again: Callable[[], Any]) -> Any:
+    """`lowered`, which runs `passes` while XLA compiles it, and is lowered again if that says no."""
+    compile_it = lowered.compile
+
+    def compile_checked(*args: Any, **kwargs: Any) -> Any:
+        helper = threading.Thread(target=passes, name="reroll-verify", daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
+            helper.start()
+        executable = compile_it(*args, **kwargs)
+        if helper.is_alive():
+            helper.join()
+        if passes():
+            vars(lowered).pop("compile", None)
+            return executable
+        other = lower_again()
+        executable = other.compile(*args, **kwargs)
+        lowered.__dict__ = vars(other)
+        return executable
+
+    lowered.compile = compile_checked
     return lowered
 
 

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax import monitoring
@@ -21,6 +21,9 @@ from reroll.ir.failure import give_up
 from reroll.ir.source import place_of_function
 from reroll.lowering.requests import asks_for_reroll, is_limited, smallest_limit
 from reroll.options import REWRITE_EVENT, Mark, Options, Target, disabled
+
+if TYPE_CHECKING:
+    from reroll.verify.pending import PendingChecks
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,12 @@ class LoweredProgram:
 # Each hears of every program that is lowered, and once more if XLA then refuses the rewritten one.
 observers: list[Callable[[LoweredProgram], None]] = []
 
-_Rewritten = tuple[ClosedJaxpr | None, tuple[object, ...]]  # the program, or None for no change; the remarks
+
+class _Rewritten(NamedTuple):
+    program: ClosedJaxpr | None  # None for no change
+    remarks: tuple[object, ...]
+    checks: "PendingChecks"
+
 
 # JAX keeps an executable for as long as the jaxpr that it lowered lives.
 _rewrites: weakref.WeakKeyDictionary[ClosedJaxpr, dict[object, _Rewritten]]
@@ -78,6 +86,7 @@ def _resplit_for(name: str) -> differentiating.Resplit | None:
 
 def _lower(jaxpr: ClosedJaxpr, name: str, target: Callable[[], Target], lower: lowering.Lower) -> object:
     options, wanted = name.options if isinstance(name, Mark) else None, False
+    postpones = lowering.compiles_next(name) and not observers
     with lowering.REWRITING.guard():
         wanted = not disabled() and (options is not None or asks_for_reroll(jaxpr))
     if not wanted:
@@ -96,11 +105,14 @@ def _lower(jaxpr: ClosedJaxpr, name: str, target: Callable[[], Target], lower: l
 
     with collecting_rarely():
         try:
-            program, remarks = _rewritten(jaxpr, name, options, target())
+            program, remarks, checks = _rewritten(jaxpr, traced, name, options, target(), postpones)
             if _could_exceed(program or traced, smallest_limit(traced, options), target):
                 lower = functools.partial(lower, frugal=True)
             if program is not None:
                 lowered = lowering.with_fallback(lower(program), lambda: lower(traced), report)
+                if not checks.have_passed:
+                    again = functools.partial(_lower, jaxpr, name, target, lower)
+                    lowered = lowering.with_check(lowered, lambda: _all_pass(checks), again)
                 tell(lowered=lowered, rewritten=program, target=target(), remarks=remarks)
                 return lowered
             failure = None
@@ -135,16 +147,27 @@ def _could_exceed(program: ClosedJaxpr, limit: int | None, target: Callable[[], 
     return total_bytes(program) > limit
 
 
-def _rewritten(jaxpr: ClosedJaxpr, name: str, options: Options | None, target: Target) -> _Rewritten:
+def _all_pass(checks: "PendingChecks") -> bool:
+    with collecting_rarely():
+        return checks.all_pass()
+
+
+def _rewritten(
+    jaxpr: ClosedJaxpr, copy: ClosedJaxpr, name: str, options: Options | None, target: Target, postpones: bool
+) -> _Rewritten:
+    """If one of its postponed checks has failed, it is made again, so that the pass meets that failure."""
     from reroll.lowering.regions import rewrite_marked  # as late as `resplit_for`
+    from reroll.verify.pending import PendingChecks, postponing
 
     known = _rewrites.setdefault(jaxpr, {})
-    if (options, target) not in known:
-        with _announced(name):
-            traced = lowering.as_lowered(jaxpr)
+    earlier = known.get((options, target))
+    if earlier is None or not earlier.checks.all_pass():
+        checks = PendingChecks()
+        with _announced(name), postponing(checks if postpones and earlier is None else None):
+            traced = lowering.as_lowered(copy)
             program, remarks = rewrite_marked(traced, options, target, reports=bool(observers))
         changed = None if program is traced else _jax.with_signature_of(program, jaxpr)
-        known[options, target] = changed, remarks if observers else ()
+        known[options, target] = _Rewritten(changed, remarks if observers else (), checks)
     return known[options, target]
 
 

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Literal
 from reroll import _jax
 from reroll._jax.primitives import P
 from reroll.errors import CheckError
+from reroll.verify.pending import postponable
 from reroll.verify.rules import CALLS, HARMLESS, Algebra, SymbolRule, map_rows_p
 from reroll.verify.values import Symbol
 
@@ -45,6 +46,11 @@ def verify_rewrite(traced: ClosedJaxpr, emitted: ClosedJaxpr, reorder_sums: bool
     """
     if _signature(traced) != _signature(emitted):
         raise CheckError("the results have other types")
+    _verify_values(traced, emitted, reorder_sums, hints)
+
+
+@postponable
+def _verify_values(traced: ClosedJaxpr, emitted: ClosedJaxpr, reorder_sums: bool, hints: bool) -> None:
     try:
         _Validator(reorder_sums, hints).compare(traced, emitted, opens_all=False)
     except CheckError:  # a call that both programs make may also have been inlined somewhere
@@ -113,7 +119,6 @@ class _Validator:
         self._types: dict[int, tuple[Hashable, Any]] = {}
         self._ops: dict[Hashable, _EqnClass] = {}
         self._quick: dict[Hashable, _EqnClass] = {}  # by the ids of types, which the two programs keep alive
-        self._numbers: dict[Hashable, Symbol] = {}
         self._bodies: dict[Hashable, _ReadBody] = {}
         self._by_id: dict[int, tuple[_ReadBody, Any]] = {}
         self._constants: dict[Hashable, Symbol] = {}
@@ -154,8 +159,8 @@ class _Validator:
         aval, value = atom.aval, atom.val
         if not isinstance(value, _ON_HOST) or aval.shape or not isinstance(aval.dtype, np.dtype):
             return self._constant(aval, value)
-        key = aval.dtype, np.asarray(value, aval.dtype).tobytes()
-        return self._numbers.get(key) or self._numbers.setdefault(key, self._constant(aval, value))
+        raw = np.asarray(value, aval.dtype).tobytes()
+        return self.algebra.filled(int.from_bytes(raw, "little"), 1) if raw else self._constant(aval, value)
 
     def _constant(self, aval: Any, value: Any) -> Symbol:
         is_plain = _is_array(aval) and isinstance(aval.dtype, np.dtype) and aval.dtype.itemsize

@@ -168,9 +168,10 @@ class SymbolTable:
         return self._intern(value, _sum_of_bits(bits, 0, _all_of(len(bits))))
 
     def filled(self, bits: int, size: int) -> Symbol:
-        if (key := (bits, size)) not in self._made:
-            self._made[key] = self.spread(self.constant([bits]), size)
-        return self._made[key]
+        if (value := self._made.get((bits, size))) is None:
+            scalar = self._intern(Symbol(1, [bits], known=True), bits)
+            value = self._made[bits, size] = self.spread(scalar, size)
+        return value
 
     def spread(self, scalar: Symbol, size: int) -> Symbol:
         return scalar if size == 1 else self.view(scalar, 0, ((size, 0),))
@@ -226,7 +227,10 @@ class SymbolTable:
     def rows(self, array: Symbol, count: int) -> Sequence[Symbol]:
         if (key := (array, "rows", count)) not in self._made:
             size = array.size // max(count, 1)
-            self._made[key] = [self.run(array, row * size, size) for row in range(count)]
+            if size == 1 and type(array.form) is list:  # a column of literals, as most loops have
+                self._made[key] = [self.filled(bits, 1) for bits in array.form]
+            else:
+                self._made[key] = [self.run(array, row * size, size) for row in range(count)]
         return self._made[key]
 
     def block(self, source: Symbol, shape: Shape, starts: Shape, sizes: Shape) -> Symbol:
