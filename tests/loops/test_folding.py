@@ -75,6 +75,30 @@ def test_a_mask_removes_the_nans_that_it_removes_unrolled(name):
     assert_same(ours(xs), expected)
 
 
+@pytest.mark.parametrize(
+    ("term", "removes"),
+    [
+        (lambda x, flags: x[None] * flags.ravel(), False),
+        (lambda x, flags: jnp.sin(x) * flags.astype(float).ravel(), False),
+        (lambda x, flags: x.reshape(3, 2) * (x < 9).astype(float).reshape(3, 2), True),
+        (lambda x, flags: x * flags.ravel(), True),
+    ],
+)
+def test_a_reshape_between_the_conversion_and_the_product_may_keep_the_nan(term, removes):
+    def fn(xs, flags):
+        h = jnp.zeros(6)
+        for i in range(N):
+            h = jnp.tanh(h + term(xs[i], flags).ravel())
+        return h
+
+    xs = normal(N, 6).at[5, 1].set(jnp.nan)
+    args = xs, jnp.isfinite(xs[5]).reshape(2, 3)
+    ours, expected = reroll.jit(fn, optimize="compile"), jax.jit(fn)(*args)
+    assert "while" in ours.lower(*args).as_text()
+    assert np.isfinite(expected).all() == removes
+    assert_same(ours(*args), expected)
+
+
 def test_a_mask_may_come_from_a_caller_that_did_not_ask_for_reroll():
     def inner(x, mask):
         for i in range(40):

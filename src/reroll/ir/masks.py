@@ -4,7 +4,7 @@ It must see the conversion to do so, and rolling parts the two. So such a produc
 """
 
 import collections
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ _MaskUses = dict[Var, tuple[int, ...]]  # the operands that are masks, by the re
 
 class Masks:
     def __init__(self, program: ClosedJaxpr, platform: str) -> None:
+        self._top = program.jaxpr.eqns
         self._widens = platform == "cpu"  # its narrow floats, before it looks for the pattern
         # A body may get a mask from one caller and none from another, so each reading has its own uses.
         self._uses: dict[Hashable, _MaskUses] = collections.defaultdict(dict)
@@ -99,8 +100,10 @@ class Masks:
         constants.update(jaxpr.constvars)
         uses = self._uses[id(jaxpr.eqns), given]
         turned: dict[Var, tuple[Var, tuple[int, ...]]] = {}  # transposes: of what, and by which permutation
+        reshapes = _Reshapes(jaxpr.invars if jaxpr.eqns is self._top else ())
         for eqn in jaxpr.eqns:
             primitive, operands = eqn.primitive, [atom for atom in eqn.invars if type(atom) is not Literal]
+            reshapes.read(eqn, [x for x in operands if x not in broadcasts and x not in constants], masks)
             masked: tuple[int, ...] = ()
             if not masks.isdisjoint(operands):
                 masked = tuple(at for at, x in enumerate(eqn.invars) if type(x) is not Literal and x in masks)
@@ -121,7 +124,9 @@ class Masks:
                 both = [turned[operand] for operand in operands if operand in turned]
                 if len(both) == 2 and both[0][1] == both[1][1]:
                     masked = tuple(at for at, (origin, _) in enumerate(both) if origin in masks)
-                uses.update((eqn.outvars[0], (at,)) for at in masked if _is_like_result(eqn, at))
+                for at in masked:
+                    if _is_like_result(eqn, at) and not reshapes.hide(eqn.invars[at], eqn.invars[1 - at]):
+                        uses[eqn.outvars[0]] = (at,)
             elif primitive is P.dot_general and _is_inner_product(eqn):
                 *given_avals, made = avals_of(eqn)
                 for at, (atom, aval) in enumerate(zip(eqn.invars, given_avals)):
@@ -143,6 +148,37 @@ class Masks:
         if source.dtype != bool or not jnp.issubdtype(result.dtype, jnp.inexact):
             return False
         return result.dtype.kind in "fc" or not self._widens
+
+
+class _Reshapes:
+    """A reshape after the conversion hides it, unless XLA can move that reshape past the product.
+
+    It can if the other operand is a reshape from the same shape. Where that is in doubt, the NaN vanishes.
+    """
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        # The shapes in which XLA may compute a value. For one that is missing, any.
+        self._sources = {var: {getattr(var.aval, "shape", None)} for var in inputs}
+        self._converted_as: dict[Var, tuple[int, ...]] = {}  # for a mask that was reshaped afterwards
+
+    def read(self, eqn: JaxprEqn, arrays: list[Any], masks: set[Var]) -> None:
+        """`arrays` are its operands, less the constants and broadcasts, which take any shape."""
+        if not (known := [self._sources[array] for array in arrays if array in self._sources]):
+            return
+        source, results = arrays[0], list[Any](eqn.outvars)
+        if eqn.primitive in _SEEN_THROUGH and size_of(source) == size_of(results[0]):
+            self._sources[results[0]] = known[0]
+            if source in masks:
+                self._converted_as[results[0]] = self._converted_as.get(source, source.aval.shape)
+        elif eqn.primitive in _CUTS - {P.unstack}:
+            self._sources.update((result, {result.aval.shape}) for result in results)
+        elif facts_of(eqn).elementwise:
+            self._sources[results[0]] = {results[0].aval.shape, *known[0].intersection(*known)}
+
+    def hide(self, mask: Any, other: Any) -> bool:
+        if self._converted_as.get(mask, mask.aval.shape) == mask.aval.shape or type(other) is Literal:
+            return False
+        return other in self._sources and self._sources[mask].isdisjoint(self._sources[other])
 
 
 def _is_inner_product(eqn: JaxprEqn) -> bool:
