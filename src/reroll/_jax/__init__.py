@@ -198,7 +198,8 @@ def is_placed(jit_eqn: Any) -> bool:
     params = jit_eqn.params
     shardings = *params["in_shardings"], *params["out_shardings"]
     layouts = *params["in_layouts"], *params["out_layouts"]
-    return any(s is not sharding_impls.UNSPECIFIED for s in shardings) or any(layouts)
+    unspecified = sharding_impls.UNSPECIFIED
+    return any(s is not unspecified for s in shardings) or any(layouts)
 
 
 def is_plain_call(jit_eqn: Any) -> bool:
@@ -388,7 +389,10 @@ def transforms_in(name_stack: Sequence[Any]) -> tuple[str, ...]:
     return tuple([entry.name for entry in name_stack if type(entry) is source_info_util.Transform])
 
 
-def named_within(eqn: Any, jit_eqn: Any) -> Any:
-    """`eqn`, with the name that it has when seen from outside the call that holds it."""
+def named_within(eqns: Sequence[Any], jit_eqn: Any) -> list[Any]:
+    """`eqns`, with the names that they have when seen from outside the call that holds them."""
     outer = jit_eqn.source_info.name_stack.extend(f"jit({jit_eqn.params['name']})")
-    return eqn.replace(source_info=eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack))
+    return [
+        eqn.replace(source_info=eqn.source_info.replace(name_stack=outer + eqn.source_info.name_stack))
+        for eqn in eqns
+    ]

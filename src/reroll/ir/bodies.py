@@ -7,7 +7,8 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
 
 from reroll import _jax
-from reroll.ir.primitives import FACTS, SCATTERS, call_of, is_compiled_apart
+from reroll.ir.primitives import FACTS, P, call_of, is_compiled_apart
+from reroll.ir.survey import call_positions, calls_in, examples_in
 
 JAXPRS = Jaxpr, ClosedJaxpr
 
@@ -30,7 +31,8 @@ class Repeating:
 
 def bodies_of(eqn: JaxprEqn) -> Iterator[Any]:
     """Every jaxpr among the parameters of `eqn`, closed or not."""
-    for value in eqn.params.values():
+    # The other parameters of a `jit` have an item for each operand.
+    for value in (eqn.params["jaxpr"],) if eqn.primitive is P.jit else eqn.params.values():
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, JAXPRS):
                 yield item
@@ -38,15 +40,24 @@ def bodies_of(eqn: JaxprEqn) -> Iterator[Any]:
                 yield from (body for body, _ in item.repeats())
 
 
-def distinct_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
-    """Those of `jaxpr` and of the calls in it, with each body gone through once."""
+def distinct_bodies(jaxpr: Any) -> Iterator[Any]:
+    """`jaxpr` and the bodies of the calls in it, each once."""
     seen, pending = set(), [jaxpr]
     while pending:
-        eqns = pending.pop().eqns
-        if id(eqns) not in seen:
-            seen.add(id(eqns))
-            yield from eqns
-            pending += [body for eqn in eqns if eqn.primitive not in FACTS for body in bodies_of(eqn)]
+        if id((body := pending.pop()).eqns) not in seen:
+            seen.add(id(body.eqns))
+            yield body
+            pending += [one for eqn in calls_in(body) if eqn.primitive not in FACTS for one in bodies_of(eqn)]
+
+
+def distinct_equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Those of `jaxpr` and of the calls in it, with each body gone through once."""
+    return (eqn for body in distinct_bodies(jaxpr) for eqn in body.eqns)
+
+
+def distinct_examples(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Enough of `distinct_equations` to answer a question about primitives and types."""
+    return (eqn for body in distinct_bodies(jaxpr) for eqn in examples_in(body))
 
 
 def as_plain_call(eqn: JaxprEqn) -> JaxprEqn:
@@ -61,8 +72,7 @@ def count_equations(jaxpr: Any, known: dict[int, int] | None = None) -> int:
     """The equations of `jaxpr`, with a nested body counted each time that XLA compiles it."""
     known = {} if known is None else known
     if id(jaxpr) not in known:
-        others = (eqn for eqn in jaxpr.eqns if eqn.primitive not in FACTS or eqn.primitive in SCATTERS)
-        calls = {id(eqn.params["jaxpr"] if is_compiled_apart(eqn) else eqn): eqn for eqn in others}
+        calls = {id(eqn.params["jaxpr"] if is_compiled_apart(eqn) else eqn): eqn for eqn in calls_in(jaxpr)}
         known[id(jaxpr)] = len(jaxpr.eqns) + sum(count_inside(eqn, known) for eqn in calls.values())
     return known[id(jaxpr)]
 
@@ -106,6 +116,13 @@ def map_equations(jaxpr: ClosedJaxpr, rewrite: Callable[[JaxprEqn], JaxprEqn]) -
     """`jaxpr` with `rewrite` applied to each equation; `jaxpr` itself if none changed."""
     eqns = list(map(rewrite, jaxpr.eqns))
     return jaxpr if all(map(operator.is_, eqns, jaxpr.eqns)) else _jax.with_equations(jaxpr, eqns)
+
+
+def map_calls(jaxpr: ClosedJaxpr, rewrite: Callable[[JaxprEqn], JaxprEqn]) -> ClosedJaxpr:
+    """As `map_equations`, for a `rewrite` that changes only equations with bodies."""
+    eqns = jaxpr.eqns
+    changed = {at: new for at in call_positions(jaxpr) if (new := rewrite(eqns[at])) is not eqns[at]}
+    return _jax.with_equations(jaxpr, list(map(changed.get, range(len(eqns)), eqns))) if changed else jaxpr
 
 
 def stated_shardings(jaxpr: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from reroll.ir.bodies import bodies_of, distinct_equations
+from reroll.ir.bodies import bodies_of, distinct_examples
 from reroll.ir.flat import shape_of, size_of
 from reroll.ir.lift import block_starts
 from reroll.ir.primitives import SCATTERS, P, call_of, facts_of
@@ -38,16 +38,9 @@ _NOTHING = UsedPart(0)
 
 def computes_on_arrays(program: ClosedJaxpr) -> bool:
     """If not, XLA has little work to skip, and looking for it would only slow the pass."""
-    eqns = (eqn for eqn in distinct_equations(program) if eqn.primitive not in _INDEXING)
+    eqns = (eqn for eqn in distinct_examples(program) if eqn.primitive not in _INDEXING)
     working = (eqn for eqn in eqns if eqn.primitive is not P.concatenate or len(eqn.invars) <= _MOST_SHIFTED)
-    small = set[int]()
-    for eqn in working:
-        for atom in eqn.invars + eqn.outvars:
-            if id(atom.aval) not in small:
-                if size_of(atom) >= SMALLEST:
-                    return True
-                small.add(id(atom.aval))
-    return False
+    return any(size_of(atom) >= SMALLEST for eqn in working for atom in (*eqn.invars, *eqn.outvars))
 
 
 class Demand:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from reroll.ir.bodies import bodies_of, distinct_equations
+from reroll.ir.bodies import bodies_of, distinct_examples
 from reroll.ir.demand import SMALLEST, computes_on_arrays
 from reroll.ir.flat import size_of
 from reroll.ir.primitives import P, call_of, facts_of, multiplications, trips_of
@@ -47,7 +47,7 @@ class Folding:
         self.folded: dict[Var, Work] = {}  # by an equation's first result, where some of its work is spared
         self._readings: dict[Hashable, _Folded] = {}
         self._reread = 0
-        if any(map(_may_fold, distinct_equations(program))) and computes_on_arrays(program):
+        if any(map(_may_fold, distinct_examples(program))) and computes_on_arrays(program):
             self._body(program, ())
 
     def _body(self, body: Any, given: tuple[_Known | None, ...]) -> _Folded:

@@ -45,13 +45,16 @@ def lift_together(jaxpr: ClosedJaxpr, inputs: Sequence[Sequence[Sequence[ValueAt
     return ClosedJaxpr(lifted.jaxpr.replace(debug_info=info._replace(arg_names=names)), lifted.consts)
 
 
+_INTEGERS = int, np.integer  # and not symbolic sizes
+
+
 def block_starts(eqn: JaxprEqn) -> Sequence[int] | None:
     """Where the block starts, if `eqn` cuts one out of an array or pads one to an array, without gaps."""
     if eqn.primitive is primitives.slice_p:
         starts, whole = eqn.params["start_indices"], all(step == 1 for step in eqn.params["strides"] or ())
     elif eqn.primitive is primitives.pad_p:
         config, shape = eqn.params["padding_config"], eqn.invars[0].aval.shape  # type: ignore[attr-defined]
-        if not all(isinstance(number, int | np.integer) for row in (*config, shape) for number in row):
+        if not all(isinstance(number, _INTEGERS) for row in (*config, shape) for number in row):
             return None
         # JAX pads between the rows of a strided slice, which changes nothing where there is only one.
         whole = all(
@@ -60,7 +63,7 @@ def block_starts(eqn: JaxprEqn) -> Sequence[int] | None:
         starts = [low for low, _, _ in config]
     else:
         return None
-    return starts if whole and all(isinstance(start, int | np.integer) for start in starts) else None
+    return starts if whole and all(isinstance(start, _INTEGERS) for start in starts) else None
 
 
 class _Supply(NamedTuple):

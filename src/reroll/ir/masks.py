@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import closed_call_p
 
-from reroll.ir.bodies import bodies_of, distinct_equations, map_bodies, map_equations
+from reroll.ir.bodies import bodies_of, distinct_examples, map_bodies, map_equations
 from reroll.ir.flat import size_of
 from reroll.ir.primitives import P, call_of, facts_of
 from reroll.ir.splice import avals_of, bind, traced_for
@@ -33,7 +33,7 @@ class Masks:
         self._constants: set[Var] = set()
         self._read: dict[Hashable, list[bool]] = {}
         self._selects: dict[Hashable, ClosedJaxpr] = {}
-        casts = (avals_of(eqn) for eqn in distinct_equations(program) if eqn.primitive in _CASTS)
+        casts = (avals_of(eqn) for eqn in distinct_examples(program) if eqn.primitive in _CASTS)
         if any(self._makes_mask(operand, avals[-1]) for avals in casts for operand in avals[:-1]):
             self._results(program, ())
         self._all_uses = {var: at for uses in self._uses.values() for var, at in uses.items()}

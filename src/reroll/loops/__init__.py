@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll import _jax
 from reroll.errors import RewriteWarning
-from reroll.ir.bodies import count_equations, map_bodies, map_equations
+from reroll.ir.bodies import count_equations, map_bodies, map_calls
 from reroll.ir.collector import collecting_rarely
 from reroll.ir.demand import Demand
 from reroll.ir.failure import kept_as_traced
@@ -20,7 +20,8 @@ from reroll.ir.folding import Folding
 from reroll.ir.masks import Masks
 from reroll.ir.primitives import call_of, trips_of
 from reroll.ir.source import UNKNOWN, place_of
-from reroll.ir.splice import is_settled
+from reroll.ir.splice import SETTLED, is_settled
+from reroll.ir.survey import scope_names
 from reroll.loops.cost.estimate import CostModel
 from reroll.loops.emit import emit_plan, is_emitted_loop, written_out
 from reroll.loops.find import plan_graph
@@ -151,7 +152,7 @@ class _Roller:
         )
 
     def _in_bodies(self, jaxpr: ClosedJaxpr, runs: int) -> ClosedJaxpr:
-        return map_equations(jaxpr, lambda eqn: self._inside(eqn, runs))
+        return map_calls(jaxpr, lambda eqn: self._inside(eqn, runs))
 
     def _in_emitted(self, jaxpr: ClosedJaxpr, runs: int) -> ClosedJaxpr:
         """As `_in_bodies`, but the bodies of the emitter's own loops are planned already."""
@@ -163,7 +164,7 @@ class _Roller:
                 return map_bodies(eqn, lambda body: self._in_emitted(body, runs))
             return self._inside(eqn, runs)
 
-        return map_equations(jaxpr, visit)
+        return map_calls(jaxpr, visit)
 
     def _inside(self, eqn: JaxprEqn, runs: int) -> JaxprEqn:
         if not call_of(eqn).rolls or is_settled(eqn):
@@ -224,10 +225,9 @@ def _analyse(jaxpr: ClosedJaxpr, target: Target) -> _Analyses:
 
 def _may_repeat(jaxpr: ClosedJaxpr) -> bool:
     """What came from a tape only looks like repeats. A few equations beside it are not worth reading it."""
-    eqns = list(itertools.filterfalse(is_settled, jaxpr.eqns))
-    if len(eqns) == len(jaxpr.eqns):
+    if SETTLED not in scope_names(jaxpr):
         return may_repeat(jaxpr)
-    rest = _jax.with_equations(jaxpr, eqns)
+    rest = _jax.with_equations(jaxpr, list(itertools.filterfalse(is_settled, jaxpr.eqns)))
     return count_equations(rest) >= _FEWEST_BESIDE_A_TAPE and may_repeat(rest)
 
 

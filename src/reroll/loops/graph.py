@@ -3,10 +3,11 @@
 Types and ops are interned: those that are equal are the same object.
 """
 
+import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -158,6 +159,12 @@ class Statement:
         return self.relatives[role]
 
 
+def numbered(items: Iterable[Hashable]) -> np.ndarray:
+    """Each item's number, where distinct items are counted as they first appear."""
+    numbers = collections.defaultdict[Hashable, int](itertools.count().__next__)
+    return np.fromiter(map(numbers.__getitem__, items), np.int64)
+
+
 def elided(items: Sequence[Any], show: Callable[[Any], str], most: int = 40) -> list[str]:
     """Each item as text, or only the first and last ones if there are more than `most`."""
     if len(items) <= most:
@@ -260,11 +267,25 @@ class Graph:
         except KeyError:
             return None
 
-    # The two below are read only once every node is in. Constants may still be added after that.
+    def operands(self, nodes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each operand of each of `nodes` in turn, and the position of the node that takes it."""
+        args = list(map(self.args.__getitem__, nodes))
+        values = np.fromiter(itertools.chain.from_iterable(args), np.int64)
+        return values, np.arange(len(args)).repeat(np.fromiter(map(len, args), np.int64))
+
+    # Those below are read only once every node is in. Constants may still be added after that.
 
     @functools.cached_property
     def producer_array(self) -> np.ndarray:
         return np.array(self.producers)
+
+    def edges(self, nodes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """For each of `operands`, the positions in `nodes` of its producer, or NOBODY, and of its taker."""
+        values, takers = self.operands(nodes)
+        producers, given = self.producer_array[values], np.array(nodes)
+        order = given.argsort(kind="stable")
+        nearest = order[given[order].searchsorted(producers).clip(max=len(given) - 1)]
+        return np.where(given[nearest] == producers, nearest, NOBODY), takers
 
     @functools.cached_property
     def uses(self) -> np.ndarray:

@@ -15,9 +15,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from reroll import _jax
-from reroll.ir.bodies import bodies_of, map_bodies, map_equations
+from reroll.ir.bodies import bodies_of, map_bodies, map_calls
 from reroll.ir.primitives import P, call_of
 from reroll.ir.splice import is_settled
+from reroll.ir.survey import call_positions, calls_in
 from reroll.loops.graph import ValueType
 from reroll.loops.read.builder import Statements
 from reroll.options import Target
@@ -55,6 +56,7 @@ def _rows_copied(body: Any, seen: set[int]) -> list[int]:
     for eqn in body.eqns:
         if eqn.primitive is P.stack and len(eqn.invars) >= FEWEST_ROWS:
             sizes += [ValueType.of(eqn.invars[0].aval).nbytes] * len(set(map(id, eqn.invars)))
+    for eqn in calls_in(body):
         for inner in bodies_of(eqn):
             if id(inner) not in seen:
                 sizes += _rows_copied(inner, seen)
@@ -112,7 +114,7 @@ def _walled_operands(eqn: JaxprEqn) -> set[int]:
     if eqn.primitive in _WALLS:
         return set(map(id, eqn.invars))
     body = eqn.params["jaxpr"].jaxpr
-    inner = set[int]().union(*map(_walled_operands, body.eqns))
+    inner = set[int]().union(*map(_walled_operands, calls_in(body)))
     return {id(atom) for atom, var in zip(eqn.invars, body.invars) if id(var) in inner}
 
 
@@ -123,7 +125,7 @@ def _is_backward(eqn: JaxprEqn) -> bool:
 def _stacked(closed: ClosedJaxpr, backward: bool, known: _Origins, done: dict[Any, Any]) -> ClosedJaxpr:
     if (key := (id(closed.eqns), *map(id, closed.consts), backward)) in done:
         return done[key][0] or closed
-    wide = (at for at, eqn in enumerate(closed.eqns) if _is_wide(eqn, eqn.invars))
+    wide = (at for at in call_positions(closed) if _is_wide(closed.eqns[at], closed.eqns[at].invars))
     takers = [at for at in wide if backward or _is_backward(closed.eqns[at])]
     new = closed
     if takers:
@@ -139,7 +141,7 @@ def _stacked(closed: ClosedJaxpr, backward: bool, known: _Origins, done: dict[An
             return eqn
         return map_bodies(eqn, lambda one: _stacked(one, backward or _is_backward(eqn), known, done))
 
-    new = map_equations(new, inside)
+    new = map_calls(new, inside)
     done[key] = None if new is closed else new, closed
     return new
 

@@ -8,6 +8,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll.ir.bodies import bodies_of
 from reroll.ir.primitives import FACTS, P
+from reroll.ir.survey import calls_in
 from reroll.options import Mark, Options, OwnOptions, disabled
 
 DEFAULTS = Options()
@@ -40,7 +41,8 @@ def deferring(jaxpr: ClosedJaxpr, options: Options) -> Options:
 
 def _requests(jaxpr: Any, seen: set[int]) -> Iterator[Options]:
     seen.add(id(jaxpr))
-    for eqn in jaxpr.eqns:
+    scopes = (scope for eqn in jaxpr.eqns for scope in eqn.source_info.name_stack.stack)
+    for eqn in jaxpr.eqns if any(isinstance(scope.name, Mark) for scope in scopes) else calls_in(jaxpr):
         if eqn.primitive in FACTS and not eqn.source_info.name_stack.stack:
             continue
         yield from filter(None, (call_request(eqn), scope_request(eqn)))

@@ -17,17 +17,18 @@ from reroll.errors import RewriteWarning
 from reroll.ir.bodies import (
     bodies_of,
     count_equations,
-    distinct_equations,
+    distinct_examples,
     map_bodies,
-    map_equations,
+    map_calls,
     stated_shardings,
 )
 from reroll.ir.failure import kept_as_traced
-from reroll.ir.flat import shape_of
+from reroll.ir.flat import aval_of, shape_of
 from reroll.ir.folding import Folding
 from reroll.ir.masks import Masks
-from reroll.ir.primitives import CALLS, FACTS, PRODUCTS, call_of, outlined_p, trips_of
+from reroll.ir.primitives import CALLS, FACTS, PRODUCTS, P, call_of, facts_of, outlined_p, trips_of
 from reroll.ir.source import place_of_function
+from reroll.ir.survey import call_positions, examples_in, first_alike
 from reroll.options import Job
 from reroll.outline.blocks import Block, emit_program, make_block
 from reroll.outline.cost import BlockPricer, size_of_nodes
@@ -82,7 +83,7 @@ class _Outliner:
 
     def _outline(self, jaxpr: ClosedJaxpr, runs: int, carried: Sequence[Any]) -> ClosedJaxpr:
         """The stages, for a jaxpr that runs `runs` times in a call, and carries values of these types."""
-        if _may_repeat(jaxpr, self._outlining):
+        if _may_repeat(jaxpr, self._outlining, self._operations):
             source = self._masks.as_selects(jaxpr)
             program, reused = read_program(source, self._operations), self._reused(jaxpr, carried)
             groups = fusion_groups(program, reused if jaxpr is self._whole else None)
@@ -94,7 +95,7 @@ class _Outliner:
                     source, program, (node for group in groups for node in group.nodes), blocks
                 )
                 verify_rewrite(source, jaxpr, reorder_sums=False, hints=False)
-        return map_equations(jaxpr, lambda eqn: self._inside(eqn, runs))
+        return map_calls(jaxpr, lambda eqn: self._inside(eqn, runs))
 
     @functools.cached_property
     def _masks(self) -> Masks:
@@ -164,7 +165,7 @@ class _Outliner:
 
 
 def _meshes(jaxpr: ClosedJaxpr) -> set[Any]:
-    avals = {id(var.aval): var.aval for eqn in jaxpr.eqns for var in eqn.outvars}.values()
+    avals = [var.aval for eqn in examples_in(jaxpr) for var in eqn.outvars]
     shardings = [
         *(getattr(aval, "sharding", None) for aval in (*jaxpr.in_avals, *avals)),
         *stated_shardings(jaxpr),
@@ -203,29 +204,39 @@ def _may_have_layers(jaxpr: ClosedJaxpr) -> bool:
     weights = sum(len(shape_of(var)) > 1 for var in (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars))
     if weights < _FEWEST_WEIGHTS or len(jaxpr.eqns) > _MOST_PER_WEIGHT * weights:
         return False
-    has_products = any(eqn.primitive in PRODUCTS for eqn in distinct_equations(jaxpr))
+    has_products = any(eqn.primitive in PRODUCTS for eqn in distinct_examples(jaxpr))
     return has_products and count_equations(jaxpr) <= _MOST_PER_WEIGHT * weights
 
 
-def _may_repeat(jaxpr: ClosedJaxpr, outlining: OutlineCosts) -> bool:
+def _may_repeat(jaxpr: ClosedJaxpr, outlining: OutlineCosts, operations: Operations) -> bool:
     """Whether `jaxpr` is worth reading, judged quickly from its primitives and shapes."""
-    known: dict[int, int] = {}
-    sizes = [
-        1
-        if eqn.primitive in FACTS or eqn.primitive is outlined_p
-        else 1 + sum(count_equations(body, known) for body in bodies_of(eqn))
-        for eqn in jaxpr.eqns
-    ]
-    least = outlining.least_saving / outlining.compile_copy
-    if sum(sizes) < least:
+    eqns, known, least = jaxpr.eqns, dict[int, int](), outlining.least_saving / outlining.compile_copy
+    sizes = [1] * len(eqns)
+    for at in call_positions(jaxpr):
+        if eqns[at].primitive not in FACTS and eqns[at].primitive is not outlined_p:
+            sizes[at] += sum(count_equations(body, known) for body in bodies_of(eqns[at]))
+    if sum(sizes) < least or _is_one_group(jaxpr, operations):
         return False
-    kinds = [
-        (eqn.primitive, size, shape_of(eqn.outvars[0])) for eqn, size in zip(jaxpr.eqns, sizes) if eqn.outvars
-    ]
+    alike, needed = first_alike(jaxpr), max(least, _LEAST_REPEATED * sum(sizes))
+    shapes = {at: shape_of(eqns[at].outvars[0]) for at in set(alike) if eqns[at].outvars}
+    kinds = [(eqns[at].primitive, size, shapes[at]) for at, size in zip(alike, sizes) if at in shapes]
     seen, repeated = set(), 0
     for at, (primitive, size, _) in enumerate(kinds):
         stretch = tuple(kinds[at : at + (1 if size > _STRETCH else _STRETCH)])
         if stretch in seen or (2 * size > least and primitive in CALLS and CALLS[primitive].inlines):
             repeated += size
+            if repeated >= needed:
+                return True
         seen.add(stretch)
-    return repeated >= max(least, _LEAST_REPEATED * sum(sizes))
+    return False
+
+
+def _is_one_group(jaxpr: ClosedJaxpr, operations: Operations) -> bool:
+    """Whether it is one elementwise expression. That is one fusion group, and has nowhere to be cut."""
+
+    def joins_its_consumer(eqn: JaxprEqn) -> bool:
+        may_be_mask = eqn.primitive is P.convert_element_type and aval_of(eqn.invars[0]).dtype == bool
+        facts = facts_of(eqn)
+        return facts.elementwise and facts.fusible and not may_be_mask and operations.of(eqn).movable
+
+    return len(jaxpr.jaxpr.outvars) == 1 and all(map(joins_its_consumer, examples_in(jaxpr)))

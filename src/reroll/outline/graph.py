@@ -14,6 +14,8 @@ from reroll.ir.bodies import bodies_of
 from reroll.ir.flat import bytes_of, exact_bits, is_symbolic, shape_of
 from reroll.ir.keys import Identities
 from reroll.ir.primitives import CALLS, PLAIN_PARAMS, SCATTERS, P, call_of, facts_of, trips_of
+from reroll.ir.splice import avals_of
+from reroll.ir.survey import calls_in
 from reroll.targets.costs import OpCost, cost_of
 
 _UPDATES = SCATTERS | P("scatter_sub dynamic_update_slice")
@@ -59,7 +61,6 @@ class Operations:
     def __init__(self, largest: int) -> None:
         """An operation with a result of more than `largest` bytes is left to the tiling pass."""
         self._largest = largest
-        self._types_by_id: dict[int, tuple[ArrayType, Any]] = {}
         self._types: dict[Any, ArrayType] = {}
         self._ops: dict[Hashable, Operation] = {}
         self._bodies: dict[int, tuple[int, list[Operation], Any]] = {}
@@ -67,16 +68,13 @@ class Operations:
         self._identities = Identities(lambda body: self._body(body)[0])
 
     def type_of(self, aval: Any) -> ArrayType:
-        if (known := self._types_by_id.get(id(aval))) is None:
-            if aval not in self._types:
-                shape = aval.shape if _can_be_passed(aval) else ()
-                self._types[aval] = ArrayType(shape, bytes_of(aval), _can_be_passed(aval))
-            known = self._types_by_id[id(aval)] = self._types[aval], aval
-        return known[0]
+        if (kind := self._types.get(aval)) is None:
+            passes = _can_be_passed(aval)
+            kind = self._types[aval] = ArrayType(aval.shape if passes else (), bytes_of(aval), passes)
+        return kind
 
     def of(self, eqn: JaxprEqn) -> Operation:
-        primitive, type_of = eqn.primitive, self.type_of
-        types = [type_of(atom.aval) for atom in (*eqn.invars, *eqn.outvars)]
+        primitive, avals = eqn.primitive, avals_of(eqn)
         if primitive is P.pow and type(exponent := eqn.invars[1]) is Literal:
             params: Any = (exact_bits(exponent.val),)  # XLA has quick forms for the exponents that it sees
         elif primitive in PLAIN_PARAMS:
@@ -85,8 +83,8 @@ class Operations:
             call = call_of(eqn)
             told = (item for item in eqn.params.items() if not call.ignores(item[0]))
             params = [(name, self._identities.key(value, eqn)) for name, value in told]
-        key = primitive, eqn.ctx, *types, *params
-        return self._ops.get(key) or self._ops.setdefault(key, self._new(eqn, types))
+        key = primitive, eqn.ctx, *avals, *params
+        return self._ops.get(key) or self._ops.setdefault(key, self._new(eqn, list(map(self.type_of, avals))))
 
     def _new(self, eqn: JaxprEqn, types: list[ArrayType]) -> Operation:
         facts, count = facts_of(eqn), len(eqn.invars)
@@ -217,7 +215,9 @@ class _GraphReader:
     def read(
         self, jaxpr: Any, env: dict[Var, int], callers: tuple[JaxprEqn, ...], checkpoint: int
     ) -> list[int]:
-        lengths = collections.Counter(len(eqn.params["jaxpr"].eqns) for eqn in jaxpr.eqns if _barred(eqn))
+        lengths = collections.Counter(
+            len(eqn.params["jaxpr"].eqns) for eqn in calls_in(jaxpr) if _barred(eqn)
+        )
 
         def opens(eqn: JaxprEqn) -> bool:
             """A checkpoint is opened only so that the numbers in it may differ from those in its likes."""

@@ -6,14 +6,16 @@ import functools
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from reroll.ir.bodies import map_bodies
+from reroll.ir.bodies import map_bodies, map_calls
 from reroll.ir.primitives import CALLS, is_compiled_apart
 from reroll.ir.splice import ROLLED, SETTLED, TAPED, THREADED, Replacement, bind, splice, traced_for
+from reroll.ir.survey import scope_names
 from reroll.options import Job
 from reroll.targets import cpu, gpu
 from reroll.targets.costs import Costs, OutlineCosts, TileCosts
 
 BACKENDS = {"cpu": cpu}  # each has the public names of `gpu`
+_MARKS = frozenset({ROLLED, TAPED, SETTLED, THREADED})
 
 
 class _Within(enum.IntEnum):
@@ -48,7 +50,10 @@ def legalise(jaxpr: ClosedJaxpr, job: Job) -> tuple[ClosedJaxpr, tuple[()]]:
 
     def in_body(body: ClosedJaxpr, within: _Within) -> ClosedJaxpr:
         if (key := (id(body), within)) not in done:
-            new = splice(body, lambda eqn: replace(eqn, within))
+            if within or not _MARKS.isdisjoint(scope_names(body)):
+                new = splice(body, lambda eqn: replace(eqn, within))
+            else:
+                new = map_calls(body, lambda eqn: in_call(eqn, within))
             done[key] = None if new is body else new, body
         return done[key][0] or body
 
@@ -59,23 +64,26 @@ def legalise(jaxpr: ClosedJaxpr, job: Job) -> tuple[ClosedJaxpr, tuple[()]]:
             lambda eqn: traced_for(eqn, quicker) if (quicker := backend.workaround_in_block(eqn)) else eqn,
         )
 
+    def in_call(eqn: JaxprEqn, within: _Within) -> JaxprEqn:
+        if is_compiled_apart(eqn):
+            return map_bodies(eqn, lambda body: in_body(in_block(body), _Within.TRACED))
+        return map_bodies(eqn, lambda body: in_body(body, within))
+
     def replace(eqn: JaxprEqn, within: _Within) -> Replacement:
         scopes = eqn.source_info.name_stack.stack
-        if marks := {ROLLED, TAPED, SETTLED, THREADED}.intersection([scope.name for scope in scopes]):
+        if marks := _MARKS.intersection([scope.name for scope in scopes]):
             names = source_info_util.NameStack(tuple(scope for scope in scopes if scope.name not in marks))
             eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
             within = max(within, _Within.ROLLED)
         if within and (quicker := backend.workaround(eqn, THREADED in marks, job.target.devices)):
             return traced_for(eqn, quicker)
-        if is_compiled_apart(eqn):
-            return map_bodies(eqn, lambda body: in_body(in_block(body), _Within.TRACED))
         if eqn.primitive not in CALLS:
             return eqn
         if marks and within < _Within.FUSED and job.target.devices == 1 and (fuse := backend.loop_fuser(eqn)):
             loop = map_bodies(eqn, lambda body: in_body(body, _Within.FUSED))
             return traced_for(loop, fuse(lambda *operands: bind(loop, operands)))
-        return map_bodies(eqn, lambda body: in_body(body, within))
+        return in_call(eqn, within)
 
     legal = in_body(jaxpr, _Within.TRACED)
-    done.clear()  # the two functions refer to each other, and would keep the program's arrays alive
+    done.clear()  # these functions refer to each other, and would keep the program's arrays alive
     return legal, ()

@@ -26,6 +26,7 @@ from reroll.ir.flat import (
 from reroll.ir.primitives import CALLS, ELEMENTWISE, SCATTERS, P, call_of
 from reroll.ir.source import Place, place_of
 from reroll.ir.splice import avals_of
+from reroll.ir.survey import calls_in, examples_in
 from reroll.units import format_shape, format_size, round_up
 
 # These cost so little that XLA repeats them in every consumer.
@@ -219,17 +220,17 @@ def total_bytes(jaxpr: Any) -> int:
 
 def makers_by_type(jaxpr: Any) -> dict[Any, JaxprEqn]:
     """The types of the values that `jaxpr` computes, each with an equation that makes one."""
-    makers: dict[int, tuple[Any, JaxprEqn]] = {}  # by identity first, since hashing a type is slow
+    makers: dict[Any, JaxprEqn] = {}
     seen, pending = {id(jaxpr)}, [jaxpr]
     while pending:
-        for eqn in pending.pop().eqns:
-            for var in eqn.outvars:
-                makers[id(var.aval)] = var.aval, eqn
+        body = pending.pop()
+        makers |= {var.aval: eqn for eqn in examples_in(body) for var in eqn.outvars}
+        for eqn in calls_in(body):
             if eqn.primitive in CALLS:
-                bodies = [body for body in bodies_of(eqn) if id(body) not in seen]
+                bodies = [inner for inner in bodies_of(eqn) if id(inner) not in seen]
                 seen.update(map(id, bodies))
                 pending += bodies
-    return dict(makers.values())
+    return makers
 
 
 # --- Limits that cannot be met ---

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from reroll.ir.primitives import P
-from reroll.loops.graph import INDEX, NOBODY, Graph, Select, Statement, ValueType
+from reroll.loops.graph import INDEX, NOBODY, Graph, Select, Statement, ValueType, numbered
 from reroll.loops.plan import (
     LONGEST_CARRY,
     BodyInput,
@@ -28,7 +28,7 @@ _LOOP_SIZE = 30  # what one more loop costs to compile, in nodes
 
 def by_statement(graph: Graph, nodes: Sequence[int]) -> np.ndarray | None:
     """One slot for each statement, idle on the iterations that skip it. None if it would be mostly idle."""
-    statements = [graph.statements[node] for node in nodes]
+    statements = list(map(graph.statements.__getitem__, nodes))
     # Learn the order of the slots from the middle, since the first iterations are often odd.
     middle = len(nodes) // 2
     following = {statements[middle]: statements[middle]}
@@ -58,17 +58,10 @@ class PeriodicRuns:
 
 def by_period(graph: Graph, nodes: Sequence[int]) -> PeriodicRuns | None:
     """The period that leaves the least to compile. Equal operations are not enough: dataflow must repeat."""
-    position = {node: at for at, node in enumerate(nodes)}
-    numbers: dict[object, int] = {}
-    ops, args, producers = graph.ops, graph.args, graph.producers
-    kinds = np.array([numbers.setdefault(ops[node], len(numbers)) for node in nodes])
-    shapes, nearest = [], []
-    for at, node in enumerate(nodes):
-        distances = [at - position.get(producers[arg], at) for arg in args[node]]
-        shapes.append(numbers.setdefault((ops[node], *distances), len(numbers)))
-        nearest += [(at, distance) for distance in distances if distance]
-    tokens, edges = np.array(shapes), np.array(nearest).reshape(-1, 2)
-    distinct = len({graph.statements[node] for node in nodes})
+    kinds, (producers, takers) = numbered(map(graph.ops.__getitem__, nodes)), graph.edges(nodes)
+    distances = np.where(producers == NOBODY, 0, takers - producers)
+    tokens, edges = _tokens(kinds, takers, distances), np.stack([takers, distances], axis=1)[distances != 0]
+    distinct = len(set(map(graph.statements.__getitem__, nodes)))
     reach = int(edges[:, 1].max(initial=0))
     candidates = [_runs(tokens, kinds, period, distinct, reach) for period in _likely_periods(tokens)]
     best = min((runs for runs in candidates if runs.spans), key=lambda runs: runs.size, default=None)
@@ -90,17 +83,29 @@ def by_period(graph: Graph, nodes: Sequence[int]) -> PeriodicRuns | None:
     return best
 
 
+def _tokens(kinds: np.ndarray, takers: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """For each node, its kind beside a hash of how far back each of its operands was made."""
+    positions = np.arange(len(takers)) - takers.searchsorted(takers)
+    hashes = np.zeros(len(kinds), np.uint64)
+    np.add.at(hashes, takers, _mixed(_mixed((distances << 32 | positions).astype(np.uint64))))
+    return hashes << np.uint64(len(kinds).bit_length()) | kinds.astype(np.uint64)
+
+
+def _mixed(hashes: np.ndarray) -> np.ndarray:
+    hashes = hashes * np.uint64(0x9E3779B97F4A7C15)
+    return hashes ^ hashes >> np.uint64(29)
+
+
 def _likely_periods(tokens: np.ndarray) -> list[int]:
     """The gaps at which stretches of several lengths most often recur."""
-    periods, hashes, width = set(), tokens.astype(np.uint64), 1
+    periods, hashes, width = set(), tokens, 1
     while 2 * width <= len(tokens) and width <= 1024:
         if width in (1, 4, 32, 1024):
             order = np.argsort(hashes, kind="stable")
             gaps, counts = np.unique(np.diff(order)[np.diff(hashes[order]) == 0], return_counts=True)
             for votes in (counts, gaps * np.minimum(counts, len(tokens) // gaps)):
                 periods.update(gaps[np.argsort(-votes, kind="stable")[:4]].tolist())
-        hashes = (hashes[:-width] + np.uint64(width)) * np.uint64(0x9E3779B97F4A7C15) ^ hashes[width:]
-        hashes ^= hashes >> np.uint64(29)
+        hashes = _mixed(_mixed(hashes[:-width] + np.uint64(width)) ^ hashes[width:])
         width *= 2
     return sorted(period for period in periods if 2 * period <= len(tokens))
 
@@ -108,7 +113,8 @@ def _likely_periods(tokens: np.ndarray) -> list[int]:
 def _runs(tokens: np.ndarray, kinds: np.ndarray, period: int, distinct: int, reach: int) -> PeriodicRuns:
     repeats = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
     starts, stops = np.flatnonzero(repeats[1:] != repeats[:-1]).reshape(-1, 2).T
-    long = stops - starts >= period
+    most = stops - starts + 3 * period + reach  # that a run can cover, once it is extended at both ends
+    long = (stops - starts >= period) & ((most - period > _LOOP_SIZE) | (2 * most > len(tokens)))
     # A long period is an outer loop, whose body will shrink in turn. So will a long leftover.
     body = min(period, 2 * distinct + _LOOP_SIZE) + _LOOP_SIZE + period / len(tokens)
     spans, size, free = list[tuple[int, int]](), 0.0, 0
@@ -134,7 +140,7 @@ def _leftover(length: int, body: float) -> float:
 
 def _leading(flags: np.ndarray) -> int:
     """How many of `flags` are true before the first that is not."""
-    return int(np.argmin(np.append(flags, False)))
+    return len(flags) if flags.all() else int(flags.argmin())
 
 
 # --- From a table to a loop ---
@@ -190,11 +196,9 @@ class _LoopBuilder:
 
     def _classify(self) -> None:
         graph, members = self.graph, self.members
-        args, idle = graph.args, [(NOBODY,) * len(graph.args[node]) for node in self.typical]
-        cells = (
-            args[n] if n != NOBODY else idle[slot] for row in members.tolist() for slot, n in enumerate(row)
-        )
-        self.operands = np.fromiter(itertools.chain.from_iterable(cells), np.int64).reshape(len(members), -1)
+        filled = self.active.repeat([len(graph.args[node]) for node in self.typical], axis=1)
+        self.operands = np.full(filled.shape, NOBODY)
+        self.operands[filled] = graph.operands(members[self.active].tolist())[0]
         order = np.argsort(members, axis=None)
         producers = np.where(self.operands == NOBODY, NOBODY, graph.producer_array[self.operands])
         cell = order[np.searchsorted(members.ravel()[order], producers).clip(max=members.size - 1)]

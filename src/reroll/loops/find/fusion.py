@@ -11,7 +11,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from reroll.loops.graph import FEWEST_REPEATS, SUMS, Graph, Read, Write
+import numpy as np
+
+from reroll.loops.graph import FEWEST_REPEATS, NOBODY, SUMS, Graph, Read, Write, numbered
 from reroll.targets.costs import PASSES_TO_STORE, Costs
 
 
@@ -101,23 +103,17 @@ class FusionGroup:
 
 def sccs_of(graph: Graph, nodes: Sequence[int]) -> list[SCC]:
     """In topological order."""
-    numbers: dict[object, int] = {}
-    labels = [
-        numbers.setdefault(statement, len(numbers)) for statement in map(graph.statements.__getitem__, nodes)
-    ]
-    label_of, args, producers = dict(zip(nodes, labels)).get, graph.args, graph.producers
-    edges = {(label_of(producers[arg]), label) for node, label in zip(nodes, labels) for arg in args[node]}
-    effectful = [label for node, label in zip(nodes, labels) if graph.ops[node].effectful]
-    edges.update(itertools.pairwise(effectful))
-    members: list[list[int]] = [[] for _ in numbers]
-    for at, label in enumerate(labels):
-        members[label].append(at)
-    sources: list[list[int]] = [[] for _ in numbers]
-    for source, label in edges:
-        if source is not None:
-            sources[label].append(source)
-    for row in sources:
-        row.sort()  # the hash of None differs between processes, and so does the order of `edges`
+    labels = numbered(map(graph.statements.__getitem__, nodes))
+    order, stops = labels.argsort(kind="stable").tolist(), np.bincount(labels).cumsum().tolist()
+    members = [order[start:stop] for start, stop in itertools.pairwise([0, *stops])]
+    producers, takers = graph.edges(nodes)
+    pairs = (labels[takers] * len(members) + labels[producers])[producers != NOBODY]
+    edges = {divmod(pair, len(members)) for pair in set(pairs.tolist())}  # from a statement to its source
+    effectful = labels[[graph.ops[node].effectful for node in nodes]]
+    edges.update(itertools.pairwise(effectful[::-1].tolist()))
+    sources: list[list[int]] = [[] for _ in members]
+    for label, source in sorted(edges):
+        sources[label].append(source)
 
     sccs, scc_of = [], {}
     for component in strong_components(sources):
@@ -206,7 +202,9 @@ def find_partitions(
         merged[(scc.group, scc.level) if scc.group else scc].append(scc)
     for members in merged.values():
         if members[0].group and any(scc.needs_loop for scc in members):
-            positions = sorted(at for scc in members for statement in scc.statements for at in statement)
+            positions = sorted(
+                itertools.chain(*(statement for scc in members for statement in scc.statements))
+            )
             independent = sum(len(scc.statements[0]) for scc in members if not scc.recurrent)
             heavy = any(scc.large for scc in members)
             yield Partition(

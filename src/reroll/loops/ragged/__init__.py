@@ -12,11 +12,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from reroll import _jax
 from reroll.errors import RewriteWarning
-from reroll.ir.bodies import map_bodies, map_equations
+from reroll.ir.bodies import map_bodies, map_calls
 from reroll.ir.collector import collecting_rarely
 from reroll.ir.failure import kept_as_traced
 from reroll.ir.primitives import CALLS, P, trips_of
 from reroll.ir.source import place_of
+from reroll.ir.survey import calls_in, examples_in
 from reroll.loops.ragged.surroundings import Surroundings
 from reroll.loops.read import FEWEST_SIZES, is_wide_call
 from reroll.loops.remarks import PaddingOutcome
@@ -40,7 +41,7 @@ class _Padder:
 
     def pad(self, jaxpr: ClosedJaxpr, runs: int) -> ClosedJaxpr:
         # The two halves of a loop's derivative must be padded alike, so they are seen at once.
-        halves = [eqn for eqn in jaxpr.eqns if eqn.primitive is P.jit and is_wide_call(eqn)]
+        halves = list(filter(is_wide_call, calls_in(jaxpr)))
         halves = [
             eqn for eqn in halves if len(halves) < FEWEST_SIZES and _ragged_equation(eqn.params["jaxpr"])
         ]
@@ -56,7 +57,7 @@ class _Padder:
                 raise
             except Exception as error:
                 kept_as_traced(place_of(example), error)
-        return map_equations(jaxpr, lambda eqn: self._inside(eqn, runs) if eqn.primitive in CALLS else eqn)
+        return map_calls(jaxpr, lambda eqn: self._inside(eqn, runs) if eqn.primitive in CALLS else eqn)
 
     def _inside(self, eqn: JaxprEqn, runs: int) -> JaxprEqn:
         if not CALLS[eqn.primitive].rolls or eqn.primitive is P.shard_map:
@@ -82,8 +83,7 @@ def _ragged_equation(jaxpr: ClosedJaxpr) -> JaxprEqn | None:
         return None
     shapes: dict[Hashable, set[Hashable]] = collections.defaultdict(set)
     seen: set[Hashable] = set()
-    for eqn in jaxpr.eqns:
-        # Hashing a call stack takes a while, and most equations have a shape that was seen before.
+    for eqn in examples_in(jaxpr):
         ends = tuple([getattr(atom.aval, "shape", ()) for atom in eqn.invars[:2] + eqn.outvars[:1]])
         if (key := (eqn.primitive, ends)) not in seen:
             seen.add(key)

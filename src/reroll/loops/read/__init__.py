@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll import _jax
 from reroll.ir.primitives import P, outlined_p
+from reroll.ir.survey import calls_in
 from reroll.loops.graph import FEWEST_REPEATS, NOBODY, SUMS, Graph, Op, PrimitiveOp, Read, Statement, Write
 from reroll.loops.read import patterns, windows
 from reroll.loops.read.builder import GraphBuilder, ReadScope, Statements
@@ -53,14 +54,15 @@ FEWEST_SIZES = 6  # that an axis takes on one line, for its loop to count as rag
 
 def may_repeat(jaxpr: ClosedJaxpr) -> bool:
     """Whether `jaxpr` is worth reading, judged quickly from its call stacks."""
-    if any(map(is_wide_call, jaxpr.eqns)):
+    if any(map(is_wide_call, calls_in(jaxpr))):
         return True
     if len(jaxpr.eqns) < FEWEST_REPEATS:
         return False
-    runs = _runs(jaxpr)
-    visits = collections.Counter(traceback for traceback, _ in runs)
-    if max([0, *visits.values(), *[length for _, length in runs]]) >= FEWEST_REPEATS:
-        return True
+    visits: dict[Any, int] = {}
+    for traceback, length in _runs(jaxpr):
+        visits[traceback] = count = visits.get(traceback, 0) + 1
+        if max(count, length) >= FEWEST_REPEATS:
+            return True
     # The levels of a recursion all differ in their call stacks, but the deepest repeats a frame.
     stacks = (traceback.raw_frames() for traceback in visits if traceback)
     codes, offsets = max(stacks, key=lambda stack: len(stack[0]), default=((), ()))
@@ -79,17 +81,17 @@ def passes_residuals_of_a_loop(eqn: JaxprEqn) -> bool:
     few, many = sorted((len(eqn.invars), len(eqn.outvars)))
     if many < 2 * few or not _jax.transforms_in(eqn.source_info.name_stack.stack):
         return False
-    runs = _runs(eqn.params["jaxpr"])
+    runs = list(_runs(eqn.params["jaxpr"]))
     visits = collections.Counter(traceback for traceback, _ in runs)
     looped = sum(length for traceback, length in runs if visits[traceback] > FEWEST_REPEATS)
     return 2 * looped > len(eqn.params["jaxpr"].eqns)
 
 
-def _runs(jaxpr: ClosedJaxpr) -> list[tuple[Any, int]]:
+def _runs(jaxpr: ClosedJaxpr) -> Iterator[tuple[Any, int]]:
     """The call stack of each operation that was traced, and how many equations it became."""
     tracebacks = (eqn.source_info.traceback for eqn in jaxpr.eqns if eqn.primitive is not outlined_p)
     stretches = (list(stretch) for _, stretch in itertools.groupby(tracebacks, id))
-    return [(stretch[0], len(stretch)) for stretch in stretches]
+    return ((stretch[0], len(stretch)) for stretch in stretches)
 
 
 # --- Reading ---
@@ -162,7 +164,7 @@ class _JaxprReader(GraphBuilder):
             scope.callees[statement] = ReadScope(Statements(statement.site), ())
         shared = scope.callees[statement]
         if (statement, id(body)) not in scope.callees:
-            eqns = [_jax.named_within(inner, eqn) for inner in body.eqns]
+            eqns = _jax.named_within(body.eqns, eqn)
             scope.callees[statement, id(body)] = ReadScope(shared.statements, eqns, shared.callees)
         return self._read(body, args, scope.callees[statement, id(body)])
 
@@ -276,40 +278,42 @@ def _sink_rows(graph: Graph, unstacked: set[int]) -> None:
     graph.nodes = order + sorted(waiting)
 
 
-def _equal_values(graph: Graph) -> list[int]:
-    """For each value, the first one of its statement that is known to be equal."""
+def _equal_values(graph: Graph) -> dict[int, int]:
+    """For each value that is known to equal an earlier one of its statement, the first of those."""
     args, ops, statements = graph.args, graph.ops, graph.statements
-    same = list(range(len(args)))
+    same: dict[int, int] = {}
     first: dict[Any, int] = {}
     for node in graph.nodes:
-        op = ops[node]
+        op, own = ops[node], args[node]
         if op.shareable:
-            leader = first.setdefault((statements[node], op, *[same[arg] for arg in args[node]]), node)
+            own = tuple(map(same.get, own, own)) if same else own
+            leader = first.setdefault((statements[node], op, own), node)
             if leader != node:
-                same[node : node + len(op.results)] = graph.results(leader)
+                for offset in range(len(op.results)):
+                    same[node + offset] = leader + offset
     return same
 
 
-def _share_repeated_work(graph: Graph, same: list[int]) -> None:
+def _share_repeated_work(graph: Graph, same: dict[int, int]) -> None:
     """Compute once what a statement computes over and over, as XLA would in the unrolled program.
 
     A statement with only a few duplicates keeps them, since dropping those would make its loop irregular.
     """
-    args, statements = graph.args, graph.statements
-    duplicates = [node for node in graph.nodes if same[node] != node]
+    args, statements, producers = graph.args, graph.statements, graph.producers
+    duplicates = list(filter(same.__contains__, graph.nodes))
     repeats = collections.Counter(map(statements.__getitem__, duplicates))
     sizes = collections.Counter(map(statements.__getitem__, graph.nodes)) if repeats else repeats
-    dropped = {node for node in duplicates if 3 * repeats[statements[node]] > sizes[statements[node]]}
-    if not dropped:
+    shared = {statement for statement, count in repeats.items() if 3 * count > sizes[statement]}
+    if not shared:
         return
-    renamed = {value: same[value] for node in dropped for value in graph.results(node)}
+    renamed = {value: first for value, first in same.items() if statements[producers[value]] in shared}
     stale = renamed.keys()
-    graph.nodes = [node for node in graph.nodes if node not in dropped]
+    graph.nodes = list(itertools.filterfalse(renamed.__contains__, graph.nodes))
     for node in graph.nodes:
-        if not stale.isdisjoint(args[node]):
-            args[node] = tuple([renamed.get(arg, arg) for arg in args[node]])
+        if not stale.isdisjoint(own := args[node]):
+            args[node] = tuple(map(renamed.get, own, own))
     graph.outputs = [renamed.get(value, value) for value in graph.outputs]
-    if len(dropped) < len(duplicates):
+    if len(shared) < len(repeats):
         _drop_dead(graph)
 
 
@@ -319,8 +323,8 @@ def _set_last_terms_apart(graph: Graph) -> None:
     That term comes after the loop. The whole sum would have to wait for it, and store all its other terms.
     """
     statements, producers = graph.statements, graph.producers
-    sizes = collections.Counter(map(statements.__getitem__, graph.nodes))
-    lasts = {statements[node]: node for node in graph.nodes}
+    own = list(map(statements.__getitem__, graph.nodes))
+    sizes, lasts = collections.Counter(own), dict(zip(own, graph.nodes))
     odd = {}
     for statement, node in lasts.items():
         if graph.ops[node].primitive in SUMS:

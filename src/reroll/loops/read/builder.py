@@ -1,5 +1,6 @@
 """Adding nodes to a graph, each with a statement that follows from the call stack that traced it."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Hashable, Sequence
@@ -27,32 +28,38 @@ class Statements:
         self._by_traceback: dict[Any, TraceSite] = {}
         self._by_positions: dict[Hashable, TraceSite] = {}
         self._positions: dict[tuple[int, int], Hashable] = {}
-        self._statements: dict[Hashable, Statement] = {}
+        self._by_origin: dict[Hashable, dict[Hashable, Statement]] = collections.defaultdict(dict)
+        # Of the equation before:
         self._traceback: Any = self
-        self._stack: Any = None
-        self._origin: Any = None
+        self._stack: Any = ()
+        self._phase: tuple[str, ...] = ()
+        self._site = TraceSite(())
+        self._statements: dict[Hashable, Statement] = {}  # those of its site and phase
         self._roles: dict[Hashable, int] = {}
 
     def of(self, eqn: JaxprEqn, op: Hashable) -> Statement:
         """The statement of `eqn`. Equations must be asked about in order."""
         source = eqn.source_info
         traceback, stack = source.traceback, source.name_stack.stack
+        is_visit, is_renamed = traceback is not self._traceback, stack != self._stack
+        if is_renamed:
+            self._stack, self._phase = stack, _phase(stack)
         # A derivative or an inlined call turns one operation into several that share a traceback.
-        if traceback is not self._traceback or stack != self._stack:
-            site = self._by_traceback.get(traceback) or self._site(traceback)
-            self._origin = site, (phase := _phase(stack) if stack else ())
-            site.visits[phase] = site.visits.get(phase, 0) + (traceback is not self._traceback)
-            self._traceback, self._stack, self._roles, role = traceback, stack, {op: 0}, 0
+        if is_visit or is_renamed:
+            site = self._site = self._by_traceback.get(traceback) or self._find_site(traceback)
+            site.visits[self._phase] = site.visits.get(self._phase, 0) + is_visit
+            self._statements = self._by_origin[site, self._phase]
+            self._traceback, self._roles, role = traceback, {op: 0}, 0
         else:
             role = self._roles[op] = min(self._roles.get(op, -1) + 1, _MOST_ROLES)
-        key = self._origin, op, role
+        key = (op, role) if role else op
         statement = self._statements.get(key)
         if statement is None:
-            statement = self._statements[key] = Statement(self._origin[0])
+            statement = self._statements[key] = Statement(self._site)
         statement.traced += 1
         return statement
 
-    def _site(self, traceback: Any) -> TraceSite:
+    def _find_site(self, traceback: Any) -> TraceSite:
         codes, offsets = traceback.raw_frames() if traceback is not None else ([], [])
         depth = _jax.frames_inside_trace(codes)
         keys = list(zip(map(id, codes[:depth]), offsets))
@@ -91,8 +98,8 @@ class ReadScope:
     callees: dict[Any, "ReadScope"] = field(default_factory=dict)
 
 
-def _is_empty(kind: ValueType) -> bool:
-    return not kind.nbytes and kind.holds(np.number) and kind.aval.sharding.mesh.empty
+def _can_be_constant(kind: ValueType) -> bool:
+    return kind.holds(np.number) and kind.aval.sharding.mesh.empty
 
 
 class GraphBuilder:
@@ -128,7 +135,7 @@ class GraphBuilder:
         """Add `eqn` as it was traced."""
         types = self.graph.types
         op, inner = self.interner.describe(eqn, [types[arg] for arg in args])
-        if op.pure and len(op.results) == 1 and _is_empty(kind := op.results[0]):
+        if op.pure and len(op.results) == 1 and not (kind := op.results[0]).nbytes and _can_be_constant(kind):
             # Whatever made it, as with `x[i, :0]` on each first iteration of an inner loop.
             return self.absorb(self.graph.constant(kind, np.zeros(kind.shape, kind.aval.dtype)))
         if crosses_devices:

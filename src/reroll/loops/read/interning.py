@@ -58,34 +58,31 @@ def as_constant(value: Any, kind: ValueType) -> np.ndarray | None:
 class Interner:
     def __init__(self) -> None:
         self._types: dict[Any, ValueType] = {INDEX.aval: INDEX}
-        self._types_by_id: dict[int, tuple[ValueType, Any]] = {}
-        self._quick: dict[Hashable, Described] = {}
+        self._quick: dict[Hashable, tuple[Described, Any]] = {}
         self._ops: dict[Hashable, PrimitiveOp] = {}
         self._summaries: dict[int, tuple[BodySummary, Any]] = {}
         self._tokens: dict[Hashable, int] = {}
         self._identities = Identities(self._exact)
 
     def type_of(self, aval: Any) -> ValueType:
-        known = self._types_by_id.get(id(aval))
-        if known is None:
+        kind = self._types.get(aval)
+        if kind is None:
             strong = aval.update(weak_type=False) if type(aval) is jax.core.ShapedArray else aval
-            if strong not in self._types:
-                self._types[strong] = ValueType.of(strong)
-            known = self._types_by_id[id(aval)] = self._types[strong], aval
-        return known[0]
+            kind = self._types[aval] = self._types[strong] = self._types.get(strong) or ValueType.of(strong)
+        return kind
 
     def describe(self, eqn: JaxprEqn, operands: Sequence[ValueType]) -> Described:
         """The operation that `eqn` applies, and the values inside its bodies."""
         if eqn.primitive is outlined_p:  # it was judged better than a loop, so it is unlike any other
             results = tuple(self.type_of(var.aval) for var in eqn.outvars)
             return PrimitiveOp(results, OpCost(kernels=1), False, primitive=outlined_p, shareable=False), ()
-        if eqn.primitive not in _PLAIN_PARAMS:
-            return self._describe(eqn, operands)
-        key = eqn.primitive, eqn.ctx, *operands, *eqn.params.items()
-        described = self._quick.get(key)
-        if described is None:
-            described = self._quick[key] = self._describe(eqn, operands)
-        return described
+        # Any parameters are equal to themselves, as when a body is read for each of its calls.
+        params = eqn.params.items() if eqn.primitive in _PLAIN_PARAMS else (id(eqn.params),)
+        key = eqn.primitive, eqn.ctx, *operands, *params
+        known = self._quick.get(key)
+        if known is None:
+            known = self._quick[key] = self._describe(eqn, operands), eqn.params
+        return known[0]
 
     def _describe(self, eqn: JaxprEqn, operands: Sequence[ValueType]) -> Described:
         call, inner = call_of(eqn), list[InnerValue]()

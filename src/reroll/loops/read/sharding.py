@@ -18,6 +18,7 @@ from reroll import _jax
 from reroll.ir.bodies import bodies_of
 from reroll.ir.flat import shape_of
 from reroll.ir.primitives import SCATTERS, P, call_of, facts_of
+from reroll.ir.survey import calls_in, examples_in
 from reroll.options import Target
 
 _WHOLE, _SPLIT = -1, 0  # the classes of axes that are known not to be sharded, and to be
@@ -254,13 +255,13 @@ def _has_devices(body: Any, seen: set[int]) -> bool:
     """Whether anything in `body` names several devices."""
     seen.add(id(body))
     closed = _jax.as_closed(body)
-    made = (var for eqn in closed.eqns for var in eqn.outvars[:1])
+    made = (var for eqn in examples_in(closed) for var in eqn.outvars[:1])
     avals = {id(var.aval): var.aval for var in (*closed.jaxpr.constvars, *closed.jaxpr.invars, *made)}
     if any(type(aval) is jax.core.ShapedArray and aval.sharding.mesh.size > 1 for aval in avals.values()):
         return True
     if any(_is_concrete(const) and const.sharding.num_devices > 1 for const in closed.consts):
         return True
-    others = [eqn for eqn in closed.eqns if not facts_of(eqn).pure]
+    others = [eqn for eqn in calls_in(closed) if not facts_of(eqn).pure]
     nested = (inner for eqn in others for inner in bodies_of(eqn) if id(inner) not in seen)
     return any(any(_placed(eqn)) for eqn in others) or any(_has_devices(inner, seen) for inner in nested)
 

@@ -14,11 +14,12 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll import _jax
 from reroll.errors import RewriteWarning
-from reroll.ir.bodies import bodies_of, distinct_equations, map_bodies, map_equations
+from reroll.ir.bodies import bodies_of, distinct_bodies, distinct_equations, map_bodies, map_equations
 from reroll.ir.failure import kept_as_traced
 from reroll.ir.flat import shape_of, without_dead
 from reroll.ir.primitives import P, trips_of
 from reroll.ir.splice import ROLLED, SETTLED
+from reroll.ir.survey import calls_in
 from reroll.loops.cost import Candidate, judged
 from reroll.loops.cost.estimate import CostModel
 from reroll.loops.read.interning import Interner
@@ -69,7 +70,7 @@ def _tapes(jaxpr: ClosedJaxpr) -> list[JaxprEqn]:
 
 
 def _holds_tape(jaxpr: ClosedJaxpr) -> bool:
-    return any(eqn.primitive is tape_p for eqn in distinct_equations(jaxpr))
+    return any(eqn.primitive is tape_p for body in distinct_bodies(jaxpr) for eqn in calls_in(body))
 
 
 def _calls_a_tape_twice(jaxpr: ClosedJaxpr) -> bool:
