@@ -12,7 +12,7 @@ from rolling import lowered_jaxpr, primitives, rolled_jaxpr
 import reroll
 from reroll import _jax, outline
 from reroll.lowering.regions import rewrite_marked
-from reroll.options import Options, Target
+from reroll.options import Job, Options, Target
 from reroll.outline.repeats import find_repeats
 from reroll.report.blocks import describe_block
 
@@ -115,6 +115,19 @@ def test_a_program_with_nothing_to_gain_is_not_read(widths):
     with mock.patch.object(outline, "read_program") as read:
         rolled_jaxpr(fn, *args)
     assert not read.called
+
+
+@pytest.mark.parametrize(("last", "is_read"), [(jnp.exp, False), (jax.lax.cumsum, True)])
+def test_one_elementwise_expression_is_not_read(last, is_read):
+    def fn(x):
+        for _ in range(200):
+            x = last(jnp.sin(x))
+        return x
+
+    jaxpr = jax.make_jaxpr(fn)(array(4))
+    with mock.patch.object(outline, "read_program", wraps=outline.read_program) as read:
+        outline.outline_blocks(jaxpr, Job(Options(), Target.default()))
+    assert read.called == is_read
 
 
 def test_the_lowered_program_hardly_grows_with_depth():

@@ -3,6 +3,7 @@
 It drops the side of a select that a constant rejects, and does elementwise work before a broadcast.
 """
 
+import itertools
 import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from reroll.ir.bodies import bodies_of, distinct_examples
 from reroll.ir.demand import SMALLEST, computes_on_arrays
 from reroll.ir.flat import size_of
-from reroll.ir.primitives import P, call_of, facts_of, multiplications, trips_of
+from reroll.ir.primitives import PLAIN_PARAMS, P, call_of, facts_of, multiplications, trips_of
+from reroll.ir.survey import first_alike
 
 _MOST_REREAD = 100_000  # equations, in bodies that are called with other constants each time
+_KNOWN_BY_TYPES = PLAIN_PARAMS - {P.dot_general}  # their parameters say nothing more about their work
 _OPERATORS = "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "and_", "or_"
 _ON_INTEGERS: dict[Any, Any] = {
     **{getattr(P, name): getattr(operator, name) for name in _OPERATORS},
@@ -58,18 +61,23 @@ class Folding:
         return self._readings[key]
 
     def _read(self, jaxpr: Any, given: tuple[_Known | None, ...]) -> _Folded:
-        known, readings = dict(zip(jaxpr.invars, given)), []
+        known, readings = dict(zip(jaxpr.invars, given)), list[_Folded]()
 
         def of(atoms: Any) -> list[_Known | None]:
             return [_literal(atom) if type(atom) is Literal else known.get(atom) for atom in atoms]
 
-        for eqn in jaxpr.eqns:
-            readings.append(reading := self._equation(eqn, of(eqn.invars)))
-            known.update(zip(eqn.outvars, reading.results))
+        alike: dict[Hashable, _Folded] = {}
+        for eqn, first in zip(jaxpr.eqns, first_alike(jaxpr)):
+            operands = of(eqn.invars)
+            if (key := (first, *operands)) not in alike or eqn.primitive not in _KNOWN_BY_TYPES:
+                alike[key] = self._equation(eqn, operands)
+            readings.append(reading := alike[key])
+            if any(reading.results):
+                known.update(zip(eqn.outvars, reading.results))
         needed, works = {id(atom) for atom in jaxpr.outvars}, [Work(0)]
         for eqn, (_, needs, work) in zip(reversed(jaxpr.eqns), reversed(readings)):
             if eqn.effects or not needed.isdisjoint(map(id, eqn.outvars)):
-                needed.update([id(atom) for atom, need in zip(eqn.invars, needs) if need])
+                needed.update(map(id, itertools.compress(eqn.invars, needs)))
             else:
                 work = Work(work.total, rejected=work.total)
             if eqn.outvars and (work.rejected or work.repeated):

@@ -1,6 +1,7 @@
 """Turning chosen literals and constants of a jaxpr, however deeply nested, into leading inputs."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -45,25 +46,26 @@ def lift_together(jaxpr: ClosedJaxpr, inputs: Sequence[Sequence[Sequence[ValueAt
     return ClosedJaxpr(lifted.jaxpr.replace(debug_info=info._replace(arg_names=names)), lifted.consts)
 
 
-_INTEGERS = int, np.integer  # and not symbolic sizes
-
-
 def block_starts(eqn: JaxprEqn) -> Sequence[int] | None:
     """Where the block starts, if `eqn` cuts one out of an array or pads one to an array, without gaps."""
     if eqn.primitive is primitives.slice_p:
-        starts, whole = eqn.params["start_indices"], all(step == 1 for step in eqn.params["strides"] or ())
-    elif eqn.primitive is primitives.pad_p:
-        config, shape = eqn.params["padding_config"], eqn.invars[0].aval.shape  # type: ignore[attr-defined]
-        if not all(isinstance(number, _INTEGERS) for row in (*config, shape) for number in row):
-            return None
-        # JAX pads between the rows of a strided slice, which changes nothing where there is only one.
-        whole = all(
-            min(low, high) >= 0 and (not gap or size < 2) for (low, high, gap), size in zip(config, shape)
-        )
-        starts = [low for low, _, _ in config]
-    else:
+        starts, strides = eqn.params["start_indices"], eqn.params["strides"] or ()
+        return starts if _are_integers(starts) and strides.count(1) == len(strides) else None
+    if eqn.primitive is not primitives.pad_p:
         return None
-    return starts if whole and all(isinstance(start, _INTEGERS) for start in starts) else None
+    config, shape = eqn.params["padding_config"], eqn.invars[0].aval.shape  # type: ignore[attr-defined]
+    if not _are_integers(itertools.chain(shape, *config)):
+        return None
+    for (low, high, gap), size in zip(config, shape):
+        # JAX pads between the rows of a strided slice, which changes nothing where there is only one.
+        if low < 0 or high < 0 or (gap and size > 1):
+            return None
+    return [low for low, _, _ in config]
+
+
+def _are_integers(sizes: Iterable[Any]) -> bool:
+    """Whether none is symbolic."""
+    return all(map(isinstance, sizes, itertools.repeat((int, np.integer))))
 
 
 class _Supply(NamedTuple):

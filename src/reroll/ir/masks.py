@@ -13,7 +13,7 @@ from jax.extend.core.primitives import closed_call_p
 
 from reroll.ir.bodies import bodies_of, distinct_examples, map_bodies, map_equations
 from reroll.ir.flat import size_of
-from reroll.ir.primitives import P, call_of, facts_of
+from reroll.ir.primitives import FACTS, P, call_of, facts_of
 from reroll.ir.splice import avals_of, bind, traced_for
 
 _SEEN_THROUGH = P("reshape squeeze broadcast_in_dim convert_element_type copy stop_gradient name pvary")
@@ -44,7 +44,8 @@ class Masks:
         def rewrite(body: ClosedJaxpr, uses: _MaskUses) -> ClosedJaxpr:
             def visit(eqn: JaxprEqn) -> JaxprEqn:
                 masked = uses.get(eqn.outvars[0], ()) if eqn.outvars else ()
-                return self._as_select(self._with_bodies(eqn, masked, as_read), masked)
+                is_call = eqn.primitive not in FACTS
+                return self._as_select(self._with_bodies(eqn, masked, as_read) if is_call else eqn, masked)
 
             if (key := (id(body), id(uses))) not in done:
                 done[key] = map_equations(body, visit), body

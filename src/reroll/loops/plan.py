@@ -129,10 +129,13 @@ Rolled = Batch | Reduce | Fill | Loop
 Step = int | Rolled  # a bare node stays as it was traced
 
 
+JOINS = P("stack concatenate")
+
+
 def is_join(graph: Graph, node: int) -> bool:
     """Whether `node` joins so many values that it is better given them as rows of one array."""
     op = graph.ops[node]
-    return len(graph.args[node]) > 2 and op.primitive in (P.stack, P.concatenate) and not op.crosses_devices
+    return len(graph.args[node]) > 2 and op.primitive in JOINS and not op.crosses_devices
 
 
 def columns(graph: Graph, step: Step) -> list[Sequence[int]]:

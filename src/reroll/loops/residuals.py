@@ -6,6 +6,7 @@ much as the loop did. So the first body ends with a `stack`, and the second begi
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -169,14 +170,10 @@ class _BodyEditor:
     def groups(self, at: int, origins: dict[Var, _Origin]) -> Iterator[list[int]]:
         """The positions of those operands of an equation that one line of a loop made, behind a wall."""
         eqn, groups = self.closed.eqns[at], collections.defaultdict[Hashable, list[int]](list)
-        walled = _walled_operands(eqn)
+        walled, type_of = _walled_operands(eqn), functools.cache(ValueType.of)
         for position, atom in enumerate(eqn.invars):
             origin = origins.get(atom) if isinstance(atom, Var) else None
-            if (
-                not origin
-                or not ValueType.of(atom.aval).stackable
-                or not (role := _role(eqn, position, "in"))
-            ):
+            if not origin or not type_of(atom.aval).stackable or not (role := _role(eqn, position, "in")):
                 continue
             if _WALLS.isdisjoint(origin):
                 if id(atom) in walled:

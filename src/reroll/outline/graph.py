@@ -305,7 +305,8 @@ def _merge_duplicates(program: BlockGraph) -> None:
     names = {value: same[value] for node in merged for value in node.results}
     if names:
         for node in program.nodes:
-            node.args = [names.get(arg, arg) for arg in node.args]
+            if not names.keys().isdisjoint(node.args):
+                node.args = [names.get(arg, arg) for arg in node.args]
         program.outputs = [names.get(value, value) for value in program.outputs]
         program.drop_dead()
 

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 
 from reroll.ir.folding import Work
 from reroll.loops.graph import FEWEST_REPEATS, NOBODY, Graph, Op, Read, Select
-from reroll.loops.plan import LONGEST_CARRY, Batch, Carried, History, Loop, Rolled, Step, is_join
+from reroll.loops.plan import JOINS, LONGEST_CARRY, Batch, Carried, History, Loop, Rolled, Step, is_join
 from reroll.options import Optimize
 from reroll.targets.costs import CALLS_TO_PAY_FOR, PASSES_TO_STORE, Costs, OpCost
 
@@ -127,8 +127,10 @@ def folded_seconds(graph: Graph, step: Rolled, model: CostModel) -> float:
 
 def cold_seconds(graph: Graph, model: CostModel) -> float:
     """What each equation takes on top, if the unrolled graph is many kernels or too much code to cache."""
-    is_cut = len(graph.outputs) > 2 or any(is_join(graph, node) for node in graph.nodes)
-    return _cold_seconds(collections.Counter(map(graph.ops.__getitem__, graph.nodes)), model, is_cut)
+    ops = collections.Counter(map(graph.ops.__getitem__, graph.nodes))
+    may_join = any(op.primitive in JOINS for op in ops)
+    is_cut = len(graph.outputs) > 2 or (may_join and any(is_join(graph, node) for node in graph.nodes))
+    return _cold_seconds(ops, model, is_cut)
 
 
 def _cold_seconds(ops: Mapping[Op, int], model: CostModel, is_cut: bool) -> float:

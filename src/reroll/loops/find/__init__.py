@@ -212,7 +212,9 @@ def _is_plain(draft: LoopDraft) -> bool:
 
 def _in_order(graph: Graph, steps: list[Step]) -> list[Step]:
     """Program order, except that a rolled step pulls ahead of it all that it needs."""
-    step_of = {node: step for step in steps if not isinstance(step, int) for node in step.nodes}
+    step_of: dict[int, Step] = {
+        node: step for step in steps if not isinstance(step, int) for node in step.nodes
+    }
     if not step_of:
         return list(graph.nodes)
     args, producers = graph.args, graph.producers
@@ -223,7 +225,8 @@ def _in_order(graph: Graph, steps: list[Step]) -> list[Step]:
         nodes = [step] if isinstance(step, int) else step.nodes
         sources = {producers[arg] for node in nodes for arg in args[node]}
         sources.update(map(earlier_effect.__getitem__, earlier_effect.keys() & nodes))
-        return list(dict.fromkeys(step_of.get(source, source) for source in sorted(sources, reverse=True)))
+        latest = sorted(sources, reverse=True)
+        return list(dict.fromkeys(map(step_of.get, latest, latest)))
 
     ordered: list[Step] = []
     seen: set[Step] = {NOBODY}
