@@ -311,7 +311,30 @@ def an_unused_last_state_is_singular(x, xs):
     return jax.grad(loss)(x)
 
 
+@program
+def variable_restored_after_an_inner_loop(x, xs):
+    total = x
+    for _ in range(N):
+        saved = x
+        for _ in range(5):
+            x = 1.1 * x + 1
+        total, x = total + x, saved
+    return x, total
+
+
 # --- What is left afterwards ---
+
+
+@program
+def outer_value_read_back_in_an_inner_loop(x, xs):
+    kept, seen = [], []
+    for i in range(N):
+        y = x * i
+        for _ in range(5):
+            seen.append(y)
+            x = x + 0.001 * seen[-1]
+        kept.append(y)
+    return kept
 
 
 @program

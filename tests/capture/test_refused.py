@@ -1,5 +1,6 @@
 """Each program here must run every iteration. It does the same under `jax.jit`, and a remark says why."""
 
+import collections
 import itertools
 import linecache
 import warnings
@@ -363,6 +364,89 @@ def number_that_overflows_half_precision_late(x, xs):
     return last
 
 
+@refused("LIST", "for i in range(N):")
+def growing_list_at_the_end_of_another(x, xs):
+    row = []
+    grid = [row]
+    for i in range(N):
+        row.append(x)
+        x = x + len(grid[-1])
+        if i > N:
+            grid.append([])
+    return x
+
+
+class Count(int):
+    def __rmul__(self, other):
+        return 100.0
+
+
+class Vector(list):
+    def __add__(self, other):
+        return self
+
+
+@refused("OBJECT", "2.0 * count")
+def reflected_method_that_python_never_reaches(x, xs):
+    count = Count(2)
+    for _ in range(N):
+        x = x + 2.0 * count
+    return x
+
+
+@refused("WRITE", "vector += [1]")
+def inherited_sum_in_place(x, xs):
+    vector = Vector()
+    for _ in range(N):
+        vector += [1]
+        x = x + 1
+    return x, len(vector)
+
+
+@refused("WRITE", "pair += np.ones(2)")
+def array_added_to_a_list(x, xs):
+    for _ in range(N):
+        pair = [1.0, 2.0]
+        pair += np.ones(2)
+        x = x + len(pair)
+    return x
+
+
+Point = collections.namedtuple("Point", "z")
+
+
+@refused("OBJECT", "best is point")
+def identity_of_named_tuples(x, xs):
+    best = point = Point(x)
+    for _ in range(N):
+        best = point = Point(point.z + (best is point))
+    return point
+
+
+@refused("ITERABLE", "numbers")
+def order_of_a_set(x, xs):
+    for _ in range(N):
+        numbers = {1, 9, 17, 0, 8, 16}
+        for number in numbers:
+            x = 0.5 * x + number
+    return x
+
+
+@refused("RAISES", "lax.dynamic_slice(x, [1 - i], [1], allow_negative_indices=False)")
+def start_that_jax_checks_if_it_is_known(x, xs):
+    for i in range(N):
+        last = lax.dynamic_slice(x, [1 - i], [1], allow_negative_indices=False)
+    return last
+
+
+@refused("CONTEXT", "")
+def numpy_that_reports_its_errors(x, xs):
+    with np.errstate(all="call", call=lambda kind, _: LOG.append(kind)):
+        for _ in range(N):
+            x = x + np.float32(1) / np.float32(0)
+    return x
+
+
 @refused("SYNTAX", "match i % 2:")
 def unknown_statement(x, xs):
     for i in range(N):
@@ -387,3 +471,12 @@ def test_it_runs_and_the_remark_says_why(function, obstacle, code, eagerly):
     if code and obstacle is not Obstacle.OUTLIVES:
         assert code.replace("'", '"') in linecache.getline(remark.place.file, remark.place.line)
         assert describe_obstacle(place, remark).startswith(f"{remark.place}, `{code[:40]}")
+
+
+def test_a_comprehension_that_hides_a_free_variable_reads_its_own(eagerly):
+    scale = 2.0
+
+    def program(x, xs):
+        return [[x * scale * i for i in range(N)] for scale in (1.0, 3.0)], scale
+
+    compared(program)

@@ -7,13 +7,14 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import jax
+import numpy as np
 
 from reroll._jax.tapes import may_hold_tape
 from reroll.capture.aftermath import Aftermath
 from reroll.capture.assembly import equations_run
 from reroll.capture.calls import ListIsShared
 from reroll.capture.carrier import Unroll
-from reroll.capture.hooks import EXHAUSTED, RESULT, LoopSyntax, comprehension_of
+from reroll.capture.hooks import EXHAUSTED, RESULT, LoopSyntax, comprehension_of, mentions
 from reroll.capture.interpreter import Interpreter
 from reroll.capture.iterables import FEWEST_STEPS, Lazy
 from reroll.capture.loops import ENDLESS, Flow, LoopRunner, Shapes
@@ -38,7 +39,7 @@ def attempt(
 
     It and the loops inside it are noted in `captured`.
     """
-    if not may_hold_tape() or jax.config.jax_check_tracer_leaks or _is_debugged():
+    if not may_hold_tape() or jax.config.jax_check_tracer_leaks or _is_debugged() or _reports_float_errors():
         return NotCaptured(Obstacle.CONTEXT)
     shared: list[list[Any]] = []
     unrolled: set[Any] = set()
@@ -78,6 +79,11 @@ def _is_debugged() -> bool:
     return isinstance(getattr(sys.gettrace(), "__self__", None), debugger)
 
 
+def _reports_float_errors() -> bool:
+    """Whether NumPy's arithmetic may have an effect besides a warning or an exception."""
+    return not {"call", "print", "log"}.isdisjoint(np.geterr().values())
+
+
 def _variables_of(frame: FrameType, region: LoopSyntax) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
@@ -102,6 +108,8 @@ class _Attempt:
             dict(self._variables),
         )
         self._is_own = set(code.co_freevars).isdisjoint(region.assigned)
+        # An inlined comprehension's variable may share its name with a free one, and `f_locals` has just one.
+        self._twins = set(code.co_freevars).intersection([*code.co_varnames, *code.co_cellvars])
         self._cells = set(code.co_cellvars).intersection(region.assigned)
         self._inner_codes = set(map(id, nested_codes(code))) if self._cells else set()
 
@@ -122,6 +130,8 @@ class _Attempt:
         region, rec = self._region, self.interpreter.rec
         if not self._is_own:
             raise Refusal(Obstacle.WRITE, region.place, "nonlocal")
+        if twins := self._twins & mentions(region.node):
+            raise Refusal(Obstacle.CLOSURE, region.place, min(twins))
         with rec.sandbox.entered():
             loop, flow, shapes = self._record(iterable, shared)
         if sum(rec.steps[3::2]) < FEWEST_STEPS or equations_run(rec) < FEWEST_EQUATIONS:

@@ -132,6 +132,7 @@ class Carrier:
     def __init__(self, recorder: PathRecorder) -> None:
         self._rec = recorder
         self._shapes: dict[Any, Structure] = {}
+        self._copied: dict[int, Any] = {}  # the containers that were split, by id
         self.growing: dict[Hashable, Growing] = {}
 
     def split(self, value: Any) -> Pieces:
@@ -158,6 +159,7 @@ class Carrier:
         if type(value) is not Host and (parts := self._parts(value)):
             keys, items = parts
             rec.path.made.pop(id(value), None)  # the copy would miss a later change
+            self._copied[id(value)] = value
             hosts += [] if isinstance(value, tuple) else [rec.token(value)]
             nodes = tuple(self._split(item, hosts, arrays) for item in items)
             return ContainerPart(type(value), keys, nodes, repr(keys))
@@ -176,10 +178,17 @@ class Carrier:
             return tuple(vars(value)), list(vars(value).values())
         return parts_of(value)
 
-    def joined(self, shape: Structure, hosts: Iterable[Host], arrays: Iterable[Any]) -> Any:
-        """The inverse of `split`. Its containers are copies, so they may not be changed."""
+    def joined(
+        self, shape: Structure, hosts: Iterable[Host], arrays: Iterable[Any], are_read: bool = True
+    ) -> Any:
+        """The inverse of `split`. Its containers are copies, so they may not be changed.
+
+        Unless `are_read` from registers, the arrays are those that were split, and keep their own tokens.
+        """
 
         def make(node: Any, token: Host, value: Any) -> Any:
+            if type(node) is ArrayPart and not are_read:
+                return value
             return _Sealed(node, token) if type(node) is InnerList else self._rec.identify(value, token)
 
         return built(shape, hosts, arrays, make)
@@ -191,6 +200,8 @@ class Carrier:
         rec = self._rec
         if id(items) in rec.lists:
             return
+        if id(items) in self._copied:  # as an item of another list, where it would not be seen to grow
+            raise Refusal(Obstacle.LIST)
         if key not in self.growing:
             self.growing[key] = Growing(rec.new_name("s"), site)
             rec.logs.append(self.growing[key].instances)
@@ -247,7 +258,12 @@ class Carrier:
         rec.guard(f"{entry}[0] is {rec.code(shape)}")
         if shape.avals and rec.fixed(back) > DEEPEST_TAIL:
             raise self.refusal(growing)
-        return self.joined(shape, self._fields(entry, len(hosts)), self._tail(growing, back.value, shape))
+        fields, appended = self._fields(entry, len(hosts)), rec.segment.appended.get(growing, [])
+        if shape.avals and back.value <= len(appended):
+            return self.joined(shape, fields, appended[-back.value].arrays, are_read=False)
+        return self.joined(
+            shape, fields, map(rec.read, tail_registers(growing, back.value - len(appended), shape))
+        )
 
     def _fields(self, entry: str, count: int) -> Iterator[Host]:
         rec = self._rec
@@ -256,12 +272,6 @@ class Carrier:
             rec.names[host.name] = host.value
             rec.path.lines.append(CodeLine(host.name, f"{entry}[{position}]", is_optional=True))
             yield host
-
-    def _tail(self, growing: Growing, back: int, shape: Structure) -> list[Any]:
-        appended = self._rec.segment.appended.get(growing, [])
-        if not shape.avals or back <= len(appended):
-            return appended[-back].arrays if shape.avals else []
-        return list(map(self._rec.read, tail_registers(growing, back - len(appended), shape)))
 
 
 class Tail(NamedTuple):

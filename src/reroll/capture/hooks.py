@@ -80,10 +80,10 @@ class LoopSyntax:
             return True
         if self.outermost is self.node:
             return False
-        first = next(part for part in repeated_part(self.node) if name in _mentions(part))
+        first = next(part for part in repeated_part(self.node) if name in mentions(part))
         is_set_first = isinstance(first, ast.FunctionDef) and first.name == name
         if isinstance(first, ast.Assign):
-            is_set_first = name not in _mentions(first.value) and name in bound_names(first.targets)
+            is_set_first = name not in mentions(first.value) and name in bound_names(first.targets)
         return not is_set_first
 
     def _uses(self, name: str) -> list[tuple[ast.Name, list[Any]]]:
@@ -124,7 +124,7 @@ class LoopSyntax:
         return None
 
 
-def _mentions(node: ast.AST) -> set[str]:
+def mentions(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} | set(bound_names([node]))
 
 
@@ -392,7 +392,7 @@ def definition_behind(code: CodeType) -> Definition | None:
 def _uses_numba(unit: Unit) -> bool:
     """It compiles a function's bytecode, and fails on a hook."""
     imports = [each for each in unit.imports if "numba" in ast.unparse(each)]
-    return not _mentions(unit.statement).isdisjoint(["numba", "njit", *bound_names(imports)])
+    return not mentions(unit.statement).isdisjoint(["numba", "njit", *bound_names(imports)])
 
 
 @functools.lru_cache(maxsize=256)

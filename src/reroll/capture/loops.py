@@ -90,6 +90,8 @@ class LoopRunner:
         again = f"{rec.code(self._replay)}({rec.code(entry)}, {rec.code(trips)})"
         rec.path.lines.append(CodeLine(guard=f"{again} == {rec.code((flow, shapes))}"))
         rec.begin_segment((self.key, "after"))
+        if self.variables is rec.path.variables:
+            rec.path.overwritten.update(self.names)
         for variable, name in enumerate(self.names):
             self.variables[name] = self._load(variable, shapes[variable])
         return flow
@@ -173,7 +175,11 @@ class LoopRunner:
         self.variables.update(zip(self.names, loaded.values()))
         flow = self.iterate(Host(self._counter, number))
         flow = Flow.NEXT if flow is Flow.CONTINUE else flow
-        changed = [at for at, name in enumerate(self.names) if self.variables[name] is not loaded[at]]
+        changed = [
+            at
+            for at, name in enumerate(self.names)
+            if self.variables[name] is not loaded[at] or name in path.overwritten
+        ]
         writes, stores = self._store(changed)
         segment = rec.end_segment()
         exec(stores, rec.names)

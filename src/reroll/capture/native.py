@@ -125,7 +125,7 @@ class Native:
             )
         elif len(args) - 1 == _COUNTERS.get(function):
             args = *args[:-1], arrays.as_counter(rec, args[-1])
-        elif positions := _TAKE_TRACERS.get(function):
+        elif "allow_negative_indices" not in kwargs and (positions := _TAKE_TRACERS.get(function)):
             args = tuple(self._data(a, self._traced) if at in positions else a for at, a in enumerate(args))
         elif function is lax.cond or (function is lax.switch and self._has_choice(args)):
             return self.run(function, args, kwargs, self._traced, transforms=True)

@@ -24,6 +24,7 @@ from reroll.capture.values import (
     class_attribute,
     is_array,
     is_key,
+    is_numpy,
     is_opaque,
     is_plain,
     is_plain_atom,
@@ -148,7 +149,8 @@ class Operators:
         ):
             return self._overloaded(name, left, right, in_place)
         if in_place and type(both[0]) in (np.ndarray, list, dict):
-            if type(left) is not list or name != "add":
+            # An array's reflected sum comes before a list's own `+=`.
+            if type(left) is not list or name != "add" or is_array(both[1]) or is_numpy(both[1]):
                 raise Refusal(Obstacle.WRITE)
             rec.call(Method(left, "extend"), right)
             return left
@@ -177,7 +179,11 @@ class Operators:
     def _overloaded(self, name: str, left: Any, right: Any, in_place: bool) -> Any:
         kinds = type(left), type(right)
         attempts = [(left, f"__i{name}__", right)] * in_place + [(left, f"__{name}__", right)]
-        is_polite = type(now(left)) in NUMBERS or (is_array(now(left)) and self._is_no_array(right))
+        if in_place and class_attribute(kinds[0], f"__i{name}__") and not self.special(left, f"__i{name}__"):
+            raise Refusal(Obstacle.WRITE)  # it is inherited from a built-in type
+        is_polite = (type(now(left)) in NUMBERS and not issubclass(kinds[1], tuple(NUMBERS))) or (
+            is_array(now(left)) and self._is_no_array(right)
+        )
         if is_polite or (self.special(left, f"__{name}__") and kinds[0] is not kinds[1]):
             attempts += [] if name in _COMPARISONS else [(right, f"__r{name}__", left)]
         if kinds[0] is kinds[1] or not issubclass(kinds[1], kinds[0]):
@@ -230,7 +236,9 @@ class Operators:
                 one
             ) is not Routine:  # that may stand for it
                 return one is other
-        if any(type(each) in (Host, Routine, tuple) or self.rec.is_made(each) for each in (left, right)):
+        if any(
+            issubclass(type(each), Host | Routine | tuple) or self.rec.is_made(each) for each in (left, right)
+        ):
             raise Refusal(Obstacle.OBJECT)
         if any(type(each) in NUMBERS or type(each) is str for each in (left, right)):
             raise Refusal(Obstacle.OBJECT)
@@ -325,6 +333,9 @@ class Operators:
                 raise Refusal(Obstacle.ITERABLE)
             value.is_spent = True
             return value
+        # The order of a set depends on just how Python builds it.
+        if type(value) is set and len(value) > 1 and rec.is_made(value):
+            raise Refusal(Obstacle.ITERABLE)
         if type(now(value)) in (dict, set, frozenset):
             return self.view(self.opened(value), iter)
         held = now(value)

@@ -77,6 +77,7 @@ class BodyPath:
     made: dict[int, Any] = field(default_factory=dict)  # the objects that it made, and so may change
     inner: collections.Counter[Any] = field(default_factory=collections.Counter)  # loops, by site
     parent: "BodyPath | None" = None
+    overwritten: set[str] = field(default_factory=set)  # variables whose registers an inner loop has used
 
 
 class PathRecorder:
