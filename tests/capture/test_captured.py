@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import itertools
 import math
 from typing import NamedTuple
@@ -309,6 +310,51 @@ def an_unused_last_state_is_singular(x, xs):
         return total
 
     return jax.grad(loss)(x)
+
+
+@program
+def schedule_that_converts_its_length_on_first_use(x, xs):
+    rate = optax.cosine_decay_schedule(0.1, 4 * N)
+    for epoch in range(4):
+        for i in range(N):
+            x = x - rate(epoch * N + i) * xs[i]
+    return x, inspect.getclosurevars(rate).nonlocals["decay_steps"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    step: float
+
+
+class Solver:
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def advance(self, z, settings):
+        LOG.append("traced")
+        return z + settings.step * jnp.sin(z)
+
+
+@program
+def objects_as_static_arguments(x, xs):
+    solver, settings = Solver(), [Settings(0.1), Settings(0.2)]
+    for i in range(N):
+        x = solver.advance(x, settings[i % 2])
+    return x
+
+
+@program
+def numbers_for_interp_and_bernoulli(x, xs):
+    key = jax.random.key(0)
+    for i in range(5 * N):
+        x = x + jax.random.bernoulli(key, i / (5 * N), (3,)) * jnp.interp(i / N, jnp.arange(30.0), xs[:, 0])
+    return x
+
+
+@program
+def module_that_jax_imports_on_first_use(x, xs):
+    vars(jax.scipy).pop("special", None)
+    for _ in range(N):
+        x = jax.scipy.special.erf(x)
+    return x
 
 
 @program

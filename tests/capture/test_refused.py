@@ -1,6 +1,7 @@
 """Each program here must run every iteration. It does the same under `jax.jit`, and a remark says why."""
 
 import collections
+import dataclasses
 import itertools
 import linecache
 import warnings
@@ -8,6 +9,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from captures import LOG, compared
 from jax import lax
@@ -447,6 +449,38 @@ def numpy_that_reports_its_errors(x, xs):
     return x
 
 
+@dataclasses.dataclass(frozen=True)
+class Hashed:
+    def __hash__(self):
+        LOG.append("hashed")
+        return 0
+
+
+@refused("OBJECT", "helper(x, static)")
+def static_argument_with_a_hash_of_its_own(x, xs):
+    helper, static = jax.jit(lambda z, _: z + 1, static_argnums=1), Hashed()
+    for _ in range(N):
+        x = helper(x, static)
+    return x
+
+
+@refused("CLOSURE", "jitted(i)")
+def jitted_function_that_sees_what_a_library_has_set(x, xs):
+    rate = optax.cosine_decay_schedule(0.1, N)
+    jitted = jax.jit(rate)
+    for i in range(N):
+        x = x + rate(i) + jitted(i)
+    return x
+
+
+@refused("WRITE", "decay_steps")
+def variable_that_a_library_sets_after_the_first_iteration(x, xs):
+    rate = optax.cosine_decay_schedule(0.1, N)
+    for i in range(N):
+        x = x + (rate(i) if i else 1)
+    return x
+
+
 @refused("SYNTAX", "match i % 2:")
 def unknown_statement(x, xs):
     for i in range(N):
@@ -473,10 +507,14 @@ def test_it_runs_and_the_remark_says_why(function, obstacle, code, eagerly):
         assert describe_obstacle(place, remark).startswith(f"{remark.place}, `{code[:40]}")
 
 
-def test_a_comprehension_that_hides_a_free_variable_reads_its_own(eagerly):
+def comprehension_that_hides_a_free_variable(x, xs):
     scale = 2.0
 
-    def program(x, xs):
+    def rows():
         return [[x * scale * i for i in range(N)] for scale in (1.0, 3.0)], scale
 
-    compared(program)
+    return rows()
+
+
+def test_a_comprehension_reads_its_own_variable(eagerly):
+    compared(comprehension_that_hides_a_free_variable)

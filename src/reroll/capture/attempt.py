@@ -12,6 +12,7 @@ import numpy as np
 from reroll._jax.tapes import may_hold_tape
 from reroll.capture.aftermath import Aftermath
 from reroll.capture.assembly import equations_run
+from reroll.capture.attributes import NotImported
 from reroll.capture.calls import ListIsShared
 from reroll.capture.carrier import Unroll
 from reroll.capture.hooks import EXHAUSTED, RESULT, LoopSyntax, comprehension_of, mentions
@@ -53,6 +54,10 @@ def attempt(
                 return variables
             except ListIsShared as refusal:
                 shared.append(refusal.items)
+                continue
+            except NotImported as refusal:
+                trap.is_on = False
+                refusal.load()
                 continue
             except Unroll as refusal:
                 remark, site = refusal.remark, refusal.site
@@ -115,15 +120,17 @@ class _Attempt:
 
     def _check_function(self, function: Any, deeply: bool = False) -> None:
         """Refuse one that may see a variable or a list which has changed only for the interpreter."""
-        lists = self.interpreter.rec.lists
+        lists, settled = self.interpreter.rec.lists, self.interpreter.rec.cells if deeply else {}
         seen: Iterable[Any] = (
-            reachable([function], _MOST_VISITED) if deeply and (self._cells or lists) else [function]
+            reachable([function], _MOST_VISITED)
+            if deeply and (self._cells or lists or settled)
+            else [function]
         )
         for value in seen:
             code = value.__code__ if type(value) is FunctionType else None
-            if id(value) in lists or (
-                code and id(code) in self._inner_codes and self._cells.intersection(code.co_freevars)
-            ):
+            is_inner = code and id(code) in self._inner_codes and self._cells.intersection(code.co_freevars)
+            cells = (code and value.__closure__) or ()
+            if id(value) in lists or is_inner or any(id(cell) in settled for cell in cells):
                 raise Refusal(Obstacle.CLOSURE)
 
     def run(self, iterable: Any, shared: list[list[Any]]) -> dict[str, Any]:
@@ -144,6 +151,8 @@ class _Attempt:
             tails = {id(loop.variables[".made"]): tail}  # type: ignore[dict-item]
         joined = {key: tail for key, tail in tails.items() if tail is not None}
         variables = Aftermath(region, loop, shapes, joined).commit()
+        for cell, value in rec.cells.values():
+            cell.cell_contents = value
         if not isinstance(region.node, ast.stmt):
             return {RESULT: variables.get(".made", loop.variables[".made"])}
         dropped = (

@@ -5,6 +5,7 @@ import functools
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
+import jax.scipy
 import numpy as np
 
 from reroll._jax.sandbox import JitFunction
@@ -41,6 +42,14 @@ _ARRAY_METHODS = frozenset(
 _TupleField: Any = type(vars(Register)["name"])
 
 
+class NotImported(Refusal):
+    """JAX imports this module on first use, which must not happen while warnings are errors."""
+
+    def __init__(self, package: ModuleType, name: str) -> None:
+        super().__init__(Obstacle.OBJECT)
+        self.load = functools.partial(getattr, package, name)
+
+
 class AttributeLookup:
     def __init__(self, ops: Operators) -> None:
         self._ops, self._rec = ops, ops.rec
@@ -59,9 +68,10 @@ class AttributeLookup:
         if kind is arrays.Indexed and name in arrays.UPDATES:
             return self._rec.made(Method(value, name))
         if kind is ModuleType:
-            if name not in vars(value):
-                raise Refusal(Obstacle.OBJECT)
-            return vars(value)[name]
+            if name in vars(value):
+                return vars(value)[name]
+            is_lazy = value is jax.scipy and name in value.__all__
+            raise NotImported(value, name) if is_lazy else Refusal(Obstacle.OBJECT)
         if kind in (list, dict, tuple, slice) or (is_plain_atom(held) and not _is_declared(held)):
             if (found := class_attribute(kind, name, UNBOUND)) is UNBOUND:
                 return UNBOUND

@@ -24,12 +24,12 @@ from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.session import UNBOUND
 from reroll.capture.values import (
     NUMBERS,
-    Internal,
     Items,
     Method,
     Routine,
     class_attribute,
     is_array,
+    is_from_jax,
     is_key,
     is_named_tuple,
     is_numpy,
@@ -48,13 +48,22 @@ from reroll.provenance import Owner, owner_of_class, owner_of_file
 _NUMPY = """array asarray arange linspace zeros ones full eye zeros_like ones_like sum prod mean max min dot
     where stack concatenate cumsum reshape transpose shape ndim size sinc real imag dtype finfo iinfo
     issubdtype result_type isscalar any all allclose round clip interp outer diag roll flip tile repeat trace
-    argmax argmin std var cross kron hstack vstack isclose"""
+    argmax argmin std var cross kron hstack vstack isclose identity diff cumprod polyval squeeze expand_dims
+    tensordot searchsorted sort"""
 _ON_DATA = [
     *(bool, int, float, complex, str, round, divmod, pow, range, operator.index),
     *(each for module in (math, cmath) for each in vars(module).values() if type(each) is type(len)),
     *(getattr(np, name) for name in _NUMPY.split()),
     *np.sctypeDict.values(),
-    *(np.linalg.norm, np.linalg.inv, np.linalg.solve, np.linalg.matrix_power, jnp.finfo, jnp.iinfo),
+    *(
+        np.linalg.norm,
+        np.linalg.inv,
+        np.linalg.solve,
+        np.linalg.matrix_power,
+        np.linalg.cholesky,
+        jnp.finfo,
+        jnp.iinfo,
+    ),
 ]
 _ON_DATA_BY_ID = {id(each) for each in _ON_DATA}
 _TAKE_THREE = (
@@ -150,7 +159,7 @@ class Caller:
             return self.call(function.func, *function.args, *args, **function.keywords | kwargs)
         if issubclass(kind, type):
             return self._construct(function, args, kwargs)
-        if self._rec.is_made(function) and _is_from_jax(function):  # such as the result of `jax.vjp`
+        if self._rec.is_made(function) and is_from_jax(function):  # such as the result of `jax.vjp`
             return self._native.run(function, args, kwargs, self._rec.fixed, transforms=True)
         if type(special := class_attribute(kind, "__call__")) is FunctionType:
             return self.call(special, function, *args, **kwargs)
@@ -363,9 +372,3 @@ class Caller:
         elif is_written_in_python(type(value), "__class__", "__getattribute__"):
             raise Refusal(Obstacle.OBJECT)
         return isinstance(value, kinds)
-
-
-def _is_from_jax(function: Any) -> bool:
-    if type(function) is FunctionType:
-        return owner_of_file(function.__code__.co_filename) is Owner.JAX
-    return owner_of_class(type(function)) is Owner.JAX and not issubclass(type(function), Internal)

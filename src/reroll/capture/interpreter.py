@@ -21,6 +21,7 @@ from reroll.capture.session import UNBOUND, active
 from reroll.capture.source import FunctionSyntax, bound_names, repeated_part
 from reroll.capture.values import Host, Items, Method, Routine, now
 from reroll.ir.source import Place, nested_codes
+from reroll.provenance import is_library_file
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -113,7 +114,7 @@ class Interpreter:
 
     def _load(self, name: str, scope: Scope) -> Any:
         home = scope.home_of(name)
-        value = home.variables.get(name, UNBOUND) if home else scope.outside(name)
+        value = home.variables.get(name, UNBOUND) if home else scope.outside(name, self.rec.contents)
         if home and type(value) is Unread:
             value = home.variables[name] = value.load()
         if value is UNBOUND:
@@ -122,9 +123,12 @@ class Interpreter:
 
     def _store(self, name: str, value: Any, scope: Scope) -> None:
         home, path = scope.home_of(name), self.rec.path
-        if not home or not (home.path is path or (home is scope and home.variables is path.variables)):
+        if home and (home.path is path or (home is scope and home.variables is path.variables)):
+            home.variables[name] = value
+        elif not home and name in scope.cells and is_library_file(scope.file):  # so not the loop's frame's
+            self.rec.settle(scope.cells[name], value)
+        else:
             raise Refusal(Obstacle.WRITE)
-        home.variables[name] = value
 
     def assign(self, target: Any, value: Any, scope: Scope) -> None:
         self._at(target, scope)
@@ -252,7 +256,10 @@ class Interpreter:
         scope.key = scope.key or key
         for name in _appended_names(node):
             home = scope.home_of(name)
-            if type(found := home.variables.get(name) if home else scope.outside(name)) is list:
+            if (
+                type(found := home.variables.get(name) if home else scope.outside(name, self.rec.contents))
+                is list
+            ):
                 if id(found) in path.made:
                     self.state.adopt(found, (key, name), node if path.parent else None)
                 elif not path.parent:

@@ -23,9 +23,12 @@ from reroll.capture.values import (
     Routine,
     class_attribute,
     is_array,
+    is_from_jax,
+    is_generated,
     is_plain,
     is_plain_atom,
     is_record,
+    is_simple_class,
     makes_plainly,
     now,
     parts_of,
@@ -50,22 +53,19 @@ _CONVERTS = jnp.array, jnp.asarray, jnp.stack, jnp.hstack, jnp.concatenate
 _FILLS = jnp.full, jnp.full_like
 # The positions at which a function that is not jitted as a whole treats a tracer as it would a number.
 _TAKE_TRACERS: dict[Any, Container[int]] = {
-    **dict.fromkeys([jnp.sum, jnp.mean, jnp.max, jnp.min, jax.nn.one_hot], (0,)),
+    **dict.fromkeys([jnp.sum, jnp.mean, jnp.max, jnp.min, jnp.interp, jax.nn.one_hot], (0,)),
     **dict.fromkeys([jnp.dot, jnp.take, lax.dynamic_slice], (0, 1)),
     lax.dynamic_update_slice: (0, 1, 2),
+    jax.random.bernoulli: (1,),
 }
 _COUNTERS: dict[Any, int] = {jax.random.fold_in: 1, jax.random.key: 0, jax.random.PRNGKey: 0}  # by position
 
 
-def _is_jaxs(value: Any) -> bool:
-    if type(value) is FunctionType:
-        return owner_of_file(value.__code__.co_filename) is Owner.JAX
-    return is_jax_own(type(value))
-
-
-@functools.lru_cache(maxsize=4)
-def _functions(modules: tuple[str, ...]) -> dict[int, tuple[Any, str]]:
-    """JAX's functions that have no effect, by id, each with its kind."""
+@functools.lru_cache(maxsize=1)
+def _functions(imported: int) -> dict[int, tuple[Any, str]]:
+    """JAX's functions that have no effect, by id, each with its kind. An import may add to them."""
+    modules = [name for name in list(sys.modules) if name.startswith(_DISTRIBUTIONS)]
+    modules += filter(sys.modules.get, map("jax.{}".format, _PURE_MODULES))
     named = [
         (each, "pure") for m in modules for name, each in vars(sys.modules[m]).items() if name not in _IMPURE
     ]
@@ -77,7 +77,7 @@ def _functions(modules: tuple[str, ...]) -> dict[int, tuple[Any, str]]:
     named += [(getattr(jax.tree, name), kind) for name, kind in _TREES.items()]
     named += [(getattr(jax.tree_util, f"tree_{name}"), kind) for name, kind in _TREES.items()]
     named += [(getattr(jax, name), "transform") for name in _TRANSFORMS]
-    return {id(each): (each, kind) for each, kind in named if callable(each) and _is_jaxs(each)}
+    return {id(each): (each, kind) for each, kind in named if callable(each) and is_from_jax(each)}
 
 
 def jitted_behind(function: Any) -> Any:
@@ -89,12 +89,12 @@ def jitted_behind(function: Any) -> Any:
 class Native:
     def __init__(self, operations: Operators, check_jitted: Callable[[Any], None], trap: Any) -> None:
         self._ops, self._rec, self._check_jitted, self._trap = operations, operations.rec, check_jitted, trap
-        modules = [name for name in list(sys.modules) if name.startswith(_DISTRIBUTIONS)]
-        self._functions = _functions(
-            (*filter(sys.modules.get, map("jax.{}".format, _PURE_MODULES)), *modules)
-        )
         self._given: list[Any] = []  # what JAX has been handed in the present call
         self._traced = functools.partial(arrays.traced, self._rec)
+
+    @property
+    def _functions(self) -> dict[int, tuple[Any, str]]:
+        return _functions(len(sys.modules))
 
     def knows(self, function: Any) -> bool:
         return id(function) in self._functions or jitted_behind(function) is not None or _is_wrapper(function)
@@ -210,7 +210,7 @@ class Native:
         keyed = {**dict(enumerate(args)), **kwargs}
         for key, value in keyed.items():
             is_static = key in numbers or key in names or (type(key) is int and key - len(args) in numbers)
-            if is_static and type(value) is FunctionType and not is_jaxs:
+            if is_static and not is_jaxs and self._is_static_object(value):
                 self._check_jitted(value)
             else:
                 keyed[key] = self._data(
@@ -226,6 +226,18 @@ class Native:
             self._trap.is_on = was_on
         self._data(result, _as_it_is, functions=False)  # nothing tells what another kind of pytree holds
         return self._ops.adopted(result, (*args, keyed))
+
+    def _is_static_object(self, value: Any) -> bool:
+        """Whether it was there before the loop, and JAX can look it up without running a program's code."""
+        kind = type(value)
+        if not self._ops.is_outer(value) or not (kind is FunctionType or is_simple_class(kind)):
+            return False
+        methods = [class_attribute(kind, name) for name in ("__hash__", "__eq__")]
+        if methods == [object.__hash__, object.__eq__]:
+            return True
+        if not is_record(value) or not makes_plainly(kind) or not all(map(is_generated, methods)):
+            return False
+        return all(is_plain(field) or self._is_static_object(field) for field in vars(value).values())
 
     def _convert(self, function: Any, args: Any, kwargs: Any) -> Any:
         """A function that only converts its numbers to the type of its result."""
@@ -329,7 +341,7 @@ def _as_it_is(value: Any) -> Any:
 
 def _as_policy(policy: Any) -> Any:
     """One for `checkpoint`. JAX calls it later and for each equation, so it must be all JAX's own."""
-    if policy is not None and not _is_jaxs(policy):
+    if policy is not None and not is_from_jax(policy):
         raise Refusal(Obstacle.CALL)
     for cell in getattr(policy, "__closure__", None) or ():
         if callable(cell.cell_contents):
@@ -364,7 +376,7 @@ def _which_are_children(container: Any, keys: Any, items: list[Any]) -> list[boo
 
 
 def _is_wrapper(function: Any) -> bool:
-    if type(function) is not FunctionType or not _is_jaxs(function):
+    if type(function) is not FunctionType or not is_from_jax(function):
         return False
     outer, inside, _ = function.__code__.co_qualname.partition(".<locals>")
     return bool(inside) and outer in _WRAPPERS

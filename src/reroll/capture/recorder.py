@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from types import CellType
 from typing import Any, NamedTuple
 
 import jax
@@ -98,6 +99,7 @@ class PathRecorder:
         self.logs: list[list[Any]] = [self.steps]  # all that grows as paths run
         self.definers: dict[Any, Segment] = {}  # by variable, once the segment has ended
         self.lists: dict[int, Any] = {}  # the growing ones, by the id of their `list`
+        self.cells: dict[int, tuple[CellType, Any]] = {}  # those to be set afterwards, by id
         self.trips = 1  # a guess at how often the present path will run
         self.in_transformation = 0
         self._tokens: dict[int, tuple[Any, Host | None, BodyPath]] = {}
@@ -183,6 +185,23 @@ class PathRecorder:
             same = f"{name} is {self.code(value)}"
         self.guard(same)
         return value
+
+    def contents(self, cell: CellType) -> Any:
+        return self.cells[id(cell)][1] if id(cell) in self.cells else cell.cell_contents
+
+    def settle(self, cell: CellType, value: Any) -> None:
+        """Have `cell` hold a number from the first iteration on. No path that saw it before may run again."""
+        if value is self.contents(cell):
+            return
+        paths = [self.path]
+        while paths[-1].parent:
+            paths.append(paths[-1].parent)
+        is_first = all(segment.path in paths for segment in self.segments)
+        if not is_first or self.in_transformation or type(value) not in NUMBERS:
+            raise Refusal(Obstacle.WRITE)
+        for path in paths:
+            path.lines.insert(0, CodeLine(guard="False"))
+        self.cells[id(cell)] = cell, value
 
     def blame(self, paths: Sequence[BodyPath]) -> None:
         """Go to the site whose guards differ most between `paths`."""

@@ -33,9 +33,9 @@ class Scope:
     def home_of(self, name: str) -> "Scope | None":
         return self if name in self.names else self.parent and self.parent.home_of(name)
 
-    def outside(self, name: str) -> Any:
+    def outside(self, name: str, contents: Callable[[CellType], Any]) -> Any:
         if name in self.cells:
-            return self.cells[name].cell_contents
+            return contents(self.cells[name])
         if type(self.globals) is not dict:
             raise Refusal(Obstacle.OBJECT)
         return self.globals[name] if name in self.globals else self.builtins.get(name, UNBOUND)

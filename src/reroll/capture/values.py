@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from reroll.capture.reach import instance_dict
-from reroll.provenance import Owner, is_program_file, owner_of_class
+from reroll.provenance import Owner, is_jax_own, is_program_file, owner_of_class, owner_of_file
 
 NUMBERS = frozenset({bool, int, float, complex})
 _ATOMS = NUMBERS | {str, bytes, type(None), type(...), range}
@@ -105,6 +105,12 @@ def is_numpy(value: Any) -> bool:
     return (is_exact or kind is jax.dtypes.bfloat16) and not value.dtype.hasobject
 
 
+def is_from_jax(value: Any) -> bool:
+    if type(value) is FunctionType:
+        return owner_of_file(value.__code__.co_filename) is Owner.JAX
+    return is_jax_own(type(value))
+
+
 def class_attribute(kind: type, name: str, default: Any = None) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), default)
 
@@ -122,9 +128,9 @@ def _per_class(question: Callable[[type], bool]) -> Callable[[type], bool]:
 @_per_class
 def is_named_tuple(kind: type) -> bool:
     new = getattr(class_attribute(kind, "__new__"), "__func__", None)
-    is_generated = type(new) is FunctionType and "_tuple_new" in new.__globals__
+    is_own = type(new) is FunctionType and "_tuple_new" in new.__globals__
     overrides = "__init__", "__iter__", "__len__", "__getitem__", "__getattribute__", "__del__"
-    return is_generated and type(kind) is type and not is_written_in_python(kind, *overrides)
+    return is_own and type(kind) is type and not is_written_in_python(kind, *overrides)
 
 
 def is_tuple(value: Any) -> bool:
@@ -148,17 +154,21 @@ def is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value)) and is_simple_class(type(value))
 
 
+def is_generated(method: Any) -> bool:
+    """Whether `dataclass` wrote it."""
+    return type(method) is FunctionType and method.__code__.co_filename == "<string>"
+
+
 def makes_plainly(kind: type) -> bool:
     """Whether calling a dataclass only stores its arguments."""
     init, fields = class_attribute(kind, "__init__"), dataclasses.fields(kind)
-    is_generated = type(init) is FunctionType and init.__code__.co_filename == "<string>"
     hooks = ["__post_init__"] + ["__setattr__"] * (not kind.__dataclass_params__.frozen)  # type: ignore[attr-defined]
     stores = all(
         field.default_factory is dataclasses.MISSING
         and not hasattr(type(class_attribute(kind, field.name)), "__set__")
         for field in fields
     )
-    return is_generated and stores and not is_written_in_python(kind, *hooks)
+    return is_generated(init) and stores and not is_written_in_python(kind, *hooks)
 
 
 def is_key(value: Any) -> bool:
