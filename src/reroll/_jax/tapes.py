@@ -8,14 +8,13 @@ from typing import Any
 
 import jax
 
-from reroll._jax.hooks import Feature, private
+from reroll._jax.hooks import private
 from reroll._jax.primitives import P
+from reroll._jax.sandbox import CAPTURING
 from reroll.options import Mark
 
 ad, batching, partial_eval = (private(f"interpreters.{name}") for name in ("ad", "batching", "partial_eval"))
 config, core = private("config"), private("core")
-
-TAPING = Feature("every iteration of a loop is traced")
 
 # What JAX says that it traces for, where the jaxpr is only ever evaluated, transformed by rules or lowered.
 _CUSTOM = frozenset(
@@ -31,8 +30,8 @@ _PASSING_ON = frozenset(["make_jaxpr_f", "__getattr__"])
 
 def may_hold_tape() -> bool:
     """Whether a jit is being traced, and all that lies between it and here copes with a tape."""
-    if TAPING.is_on:
-        with TAPING.guard():
+    if CAPTURING.is_on:
+        with CAPTURING.guard():
             # JAX looks for NaN in the residuals that cross between programs, and a tape's have unused rows.
             seeks_nan = config.debug_nans.value or config.debug_infs.value
             computes = config.eager_constant_folding.value or config.disable_jit.value
@@ -42,8 +41,8 @@ def may_hold_tape() -> bool:
 
 def copes(trace: Any) -> bool:
     """Whether a tape may be bound in `trace`."""
-    if TAPING.is_on:
-        with TAPING.guard():
+    if CAPTURING.is_on:
+        with CAPTURING.guard():
             return type(trace) in _known_traces() and _settings_cope()
     return False
 
@@ -61,7 +60,7 @@ def shield(unroll: Callable[[Any, bool], Any]) -> None:
 
     def finish(frame: Any, *args: Any, **kwargs: Any) -> Any:
         traced = to_jaxpr(frame, *args, **kwargs)
-        with TAPING.guard():
+        with CAPTURING.guard():
             if frame.debug_info and not (
                 _stages_safely(frame.debug_info) and not config.debug_key_reuse.value
             ):
@@ -81,7 +80,7 @@ def shield(unroll: Callable[[Any, bool], Any]) -> None:
         return unroll(jaxpr, isinstance(traced.fun_name, Mark))
 
     # These stay in place when the feature is off, since the tapes that were made before then remain.
-    with TAPING.guard():
+    with CAPTURING.guard():
         known, to_jaxpr = _known_traces(), partial_eval.JaxprStackFrame.to_jaxpr
         stored = vars(jax.stages.Traced)["jaxpr"].fget
         partial_eval.JaxprStackFrame.to_jaxpr = finish

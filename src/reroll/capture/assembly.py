@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from reroll import _jax
+from reroll._jax.transforming import is_plain
 from reroll.capture.carrier import Growing, Tail
 from reroll.capture.recorder import PathRecorder, Register, Segment, StreamedValue, Window
 from reroll.capture.remarks import Obstacle, Refusal
@@ -202,7 +203,7 @@ class Assembly:
 
         eqns = [eqn.replace(invars=settled(eqn.invars)) for eqn in draft.segment.eqns]
         inputs, outputs = [var for _, var in reads + pops], settled(atom for _, atom in writes + pushes)
-        if not all(_is_plain(atom.aval) for atom in (*inputs, *(var for eqn in eqns for var in eqn.outvars))):
+        if not all(is_plain(atom.aval) for atom in (*inputs, *(var for eqn in eqns for var in eqn.outvars))):
             raise Refusal(Obstacle.SHARDED)
         ends = [tuple(number for number, _ in each) for each in (reads, pops, writes, pushes)]
         return (*ends, _structure(inputs, eqns, outputs)), Body(
@@ -251,11 +252,6 @@ class Assembly:
         if isinstance(register.name, Tail):  # it is shifted before its list is that long
             return _jax.as_weak_as(jnp.zeros(register.aval.shape, register.aval.dtype), register.aval)
         return None
-
-
-def _is_plain(aval: Any) -> bool:
-    is_array = type(aval) is jax.core.ShapedArray and all(type(size) is int for size in aval.shape)
-    return is_array and aval.sharding.mesh.empty
 
 
 def _fields(rows: list[Any], stream: StreamedValue) -> np.ndarray:

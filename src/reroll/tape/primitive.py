@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
 from reroll import _jax
 from reroll._jax import tapes, transforming
+from reroll._jax.sandbox import CAPTURING
 from reroll._jax.transforming import UnrollError
 from reroll.ir.bodies import JAXPRS
 from reroll.ir.primitives import PLAIN_PARAMS
@@ -109,7 +110,7 @@ def or_unrolled(rolled: Callable[[], T], step_by_step: Callable[[], T]) -> T:
         failure = error
     result = step_by_step()
     if failure is not None:
-        with tapes.TAPING.guard():
+        with CAPTURING.guard():
             raise failure
     return result
 

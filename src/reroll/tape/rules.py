@@ -11,7 +11,8 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 from jax.interpreters import ad
 
 from reroll import _jax
-from reroll._jax import tapes, transforming
+from reroll._jax import transforming
+from reroll._jax.sandbox import CAPTURING
 from reroll._jax.transforming import Flags, UnrollError
 from reroll.tape import forward
 from reroll.tape.draft import Derived, Label, Role
@@ -23,7 +24,7 @@ from reroll.tape.transpose import transpose
 
 
 def register() -> None:
-    with tapes.TAPING.guard():
+    with CAPTURING.guard():
         transforming.register(
             tape_p,
             jvp=_jvp,

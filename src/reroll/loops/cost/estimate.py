@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax.numpy as jnp
@@ -52,7 +52,7 @@ def as_traced(graph: Graph, step: Rolled, model: CostModel, cold: float) -> Seco
 
 def unrolled_seconds(counts: Mapping[Op, int], model: CostModel, is_cut: bool) -> Seconds:
     """As `as_traced`, for a loop that was never unrolled. `is_cut` if it has many results."""
-    return _unrolled(counts, model, _cold_seconds(counts, model, is_cut), is_loop=True)
+    return _unrolled(counts, model, _cold_seconds(counts, model, lambda: is_cut), is_loop=True)
 
 
 def _unrolled(counts: Mapping[Op, int], model: CostModel, cold: float, is_loop: bool) -> Seconds:
@@ -128,18 +128,21 @@ def folded_seconds(graph: Graph, step: Rolled, model: CostModel) -> float:
 def cold_seconds(graph: Graph, model: CostModel) -> float:
     """What each equation takes on top, if the unrolled graph is many kernels or too much code to cache."""
     ops = collections.Counter(map(graph.ops.__getitem__, graph.nodes))
-    may_join = any(op.primitive in JOINS for op in ops)
-    is_cut = len(graph.outputs) > 2 or (may_join and any(is_join(graph, node) for node in graph.nodes))
+
+    def is_cut() -> bool:
+        may_join = any(op.primitive in JOINS for op in ops)
+        return len(graph.outputs) > 2 or (may_join and any(is_join(graph, node) for node in graph.nodes))
+
     return _cold_seconds(ops, model, is_cut)
 
 
-def _cold_seconds(ops: Mapping[Op, int], model: CostModel, is_cut: bool) -> float:
+def _cold_seconds(ops: Mapping[Op, int], model: CostModel, is_cut: Callable[[], bool]) -> float:
     size = sum(op.cost.equations * count for op, count in ops.items())
     if model.runs > 1:
         return 0
     if size >= _LARGEST_FUSION or any(op.cost.kernels and n >= FEWEST_REPEATS for op, n in ops.items()):
         return model.costs.unrolled_equation
-    return model.costs.fused_equation if is_cut or any(op.cost.kernels for op in ops) else 0
+    return model.costs.fused_equation if any(op.cost.kernels for op in ops) or is_cut() else 0
 
 
 def compile_seconds(graph: Graph, steps: Sequence[Step], costs: Costs) -> float:

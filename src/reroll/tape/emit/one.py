@@ -22,7 +22,7 @@ from reroll.tape.emit.prepare import has_inner_loop, prepared
 from reroll.tape.emit.rows import StepRows
 from reroll.tape.emit.scans import Scans
 from reroll.tape.emit.schedule import Schedule
-from reroll.tape.emit.stages import find_stages
+from reroll.tape.emit.stages import Stager
 from reroll.tape.emit.union import Applied, Term, union_of
 from reroll.tape.model import Tape
 
@@ -73,7 +73,7 @@ class TapeTracer:
             costs = replace(
                 costs, batch_bytes=min(costs.batch_bytes, most), block_bytes=min(costs.block_bytes, most)
             )
-        stages = find_stages(union, chains, tape.kept, schedule, costs, _ROOMS * room)
+        stages = Stager(union, chains, tape.kept, schedule, costs, _ROOMS * room).stages()
         outputs = [
             *union.pushes.values(),
             *union.writes.values(),

@@ -25,19 +25,7 @@ class Stages:
     collected: list[Output]  # what it makes for the rest
 
 
-def find_stages(
-    union: BodyUnion,
-    chains: dict[int, Chain],
-    kept: Sequence[int],
-    schedule: Schedule,
-    costs: Costs,
-    room: int,
-) -> Stages:
-    """`room` is the bytes that a batch may take, since the program holds as much anyway."""
-    return _Stager(union, chains, kept, schedule, costs, room).stages()
-
-
-class _Stager:
+class Stager:
     def __init__(
         self,
         union: BodyUnion,
@@ -47,6 +35,7 @@ class _Stager:
         costs: Costs,
         room: int,
     ) -> None:
+        """`room` is the bytes that a batch may take, since the program holds as much anyway."""
         self.union, self.schedule, self.costs, self.room = union, schedule, costs, room
         replaced = {term for chain in chains.values() for term in chain.terms}
         self.terms = [term for term in union.terms if not term.invariant and term not in replaced]
