@@ -384,6 +384,34 @@ def outer_value_read_back_in_an_inner_loop(x, xs):
 
 
 @program
+def item_changed_before_the_join(x, xs):
+    named = []
+    for i in range(N):
+        pair = [x, xs[i]]
+        named.append(pair)
+    pair[0] = -x
+    indexed, outer, shared = [[x, row] for row in xs], [], [x, x]
+    for _ in range(N):
+        outer.append(shared)
+        x = x + 1
+    indexed[-1][0] = shared[0] = x
+    return jnp.array(named), jnp.array(indexed), jnp.array(outer)
+
+
+@program
+def list_changed_while_it_is_reduced(x, xs):
+    for _ in range(N):
+        terms = [x, x]
+
+        def add(total, term, terms=terms):
+            terms[1] = total
+            return total + term
+
+        x = 0.3 * functools.reduce(add, terms, 2 * x)
+    return x
+
+
+@program
 def list_read_through_an_alias(x, xs):
     same = path = [x, x]
     for _ in range(N):

@@ -481,6 +481,41 @@ def variable_that_a_library_sets_after_the_first_iteration(x, xs):
     return x
 
 
+@refused("OBJECT", "sorted([(i, np.zeros(2))])")
+def new_array_in_a_list_that_varies(x, xs):
+    kept = []
+    for i in range(N):
+        kept.append(sorted([(i, np.zeros(2))]))
+        x = x + 1
+    kept[2][0][1][0] = 1.0
+    return x, kept
+
+
+@refused("OBJECT", "jnp.DeviceArray")
+def annotation_that_raises(x, xs):
+    for _ in range(N):
+
+        def step(z: jnp.DeviceArray):
+            return z + 1
+
+        x = step(x)
+    return x
+
+
+@refused("CALL", "list(items=xs)")
+def keyword_that_a_builtin_rejects(x, xs):
+    for _ in range(N):
+        x = x + len(list(items=xs))
+    return x
+
+
+@refused("RAISES", "sum(['a'], '')")
+def sum_of_strings(x, xs):
+    for _ in range(N):
+        x = x + len(sum(["a"], ""))
+    return x
+
+
 @refused("SYNTAX", "match i % 2:")
 def unknown_statement(x, xs):
     for i in range(N):

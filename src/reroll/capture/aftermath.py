@@ -39,6 +39,12 @@ def _holds(node: Any, kind: type) -> bool:
     )
 
 
+def _holds_list(node: Any) -> bool:
+    if type(node) is ContainerPart:
+        return node.kind is list or any(map(_holds_list, node.items))
+    return type(node) is InnerList
+
+
 def _is_only_arrays(node: Any) -> bool:
     is_sequence = type(node) is ContainerPart and node.kind in (list, tuple) and node.items
     return type(node) is ArrayPart or bool(is_sequence and all(map(_is_only_arrays, node.items)))
@@ -129,15 +135,23 @@ class Aftermath:
         if not block or any(_holds(entry[0].root, InnerList) for entry in entries[:odd]):
             return None
         others = {sink for entry in entries[:odd] for sink in _sinks(growing, entry[0])}
-        if block.sizes[1:] and (depth or self._shares_inner_lists(growing)):
+        # An item that is a list must be made if the program can still reach it, and so change it.
+        if block.sizes[1:] and (depth or any(_holds(root, InnerList) for root in self._others(growing))):
             return None
+        if _holds_list(block.shape.root):
+            tokens = (token for each in block.owner.instances for entry in each for token in entry)
+            if depth or list in map(type, tokens) or any(map(_holds_list, self._others(growing))):
+                return None
         block.depth = depth
         return block if others.isdisjoint(_sinks(block.owner, block.shape)) else None
 
-    def _shares_inner_lists(self, growing: Growing) -> bool:
-        others = (self._entries(each) for each in self._lists if each is not growing)
-        shapes = {*self._variables.values(), *(entry[0] for entries in others for entry in entries)}
-        return any(_holds(shape.root, InnerList) for shape in shapes)
+    def _others(self, growing: Growing) -> list[Any]:
+        """The shapes of all else that the program can read afterwards."""
+        shapes = {s for at, s in self._variables.items() if self._region.is_observed(self._loop.names[at])}
+        shapes.update(
+            entry[0] for each in self._lists if each is not growing for entry in self._entries(each)
+        )
+        return [shape.root for shape in shapes]
 
     def _tail(self, growing: Growing) -> Iterator[tuple[Any, list[Register]]]:
         for back in range(self._blocks[growing].depth, 0, -1):

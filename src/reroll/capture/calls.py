@@ -78,6 +78,10 @@ _TAKE_THREE = (
     math.isclose,
     math.hypot,
 )
+_TAKE_KEYWORDS = (
+    *(dict, zip, enumerate, sum, sorted, functools.partial, dataclasses.replace),
+    *(itertools.product, itertools.combinations),
+)
 _READING_METHODS = frozenset(
     """item tolist astype reshape ravel flatten copy sum mean max min dot bit_length
     is_integer startswith endswith lower upper index count""".split()
@@ -140,6 +144,8 @@ class Caller:
         if kind is Method:
             return self._method(function, args, kwargs)
         if rule := self._rules.get(id(function)):
+            if kwargs and function not in _TAKE_KEYWORDS:
+                raise Refusal(Obstacle.CALL)
             return rule(*args, **kwargs)
         if self._native.knows(function):
             return self._native.call(function, args, kwargs)
@@ -298,7 +304,9 @@ class Caller:
             raise Refusal(Obstacle.TOO_BIG)
         return self._rec.made(Items(len(rows), lambda at: ops.item(rows, at)))
 
-    def _sum(self, iterable: Any, start: Any = 0) -> Any:
+    def _sum(self, iterable: Any, /, start: Any = 0) -> Any:
+        if isinstance(now(start), str | bytes):
+            raise Refusal(Obstacle.RAISES)
         items = [start, *self._ops.listed(iterable)]
         leading = list(itertools.takewhile(lambda item: type(now(item)) in NUMBERS, items)) or [start]
         total = self._ops.evaluate("sum({}, {})", leading[1:], start) if leading[1:] else start
@@ -314,9 +322,7 @@ class Caller:
             return self._ops.binary("add", total, item)
         raise Refusal(Obstacle.CALL)
 
-    def _extreme(self, name: str, /, *args: Any, **named: Any) -> Any:
-        if named:
-            raise Refusal(Obstacle.CALL)
+    def _extreme(self, name: str, /, *args: Any) -> Any:
         items = self._ops.listed(*args) if len(args) == 1 else list(args)
         if not all(type(now(item)) in NUMBERS or is_numpy(now(item)) for item in items):
             raise Refusal(Obstacle.OBJECT)
@@ -328,7 +334,7 @@ class Caller:
         return self._ops.evaluate("sorted({}, reverse={})", self._ops.listed(items), reverse)
 
     def _reduce(self, function: Any, iterable: Any, *start: Any) -> Any:
-        return functools.reduce(functools.partial(self.call, function), self._ops.listed(iterable), *start)
+        return functools.reduce(functools.partial(self.call, function), self._ops.each(iterable), *start)
 
     def _partial(self, function: Any, /, *first: Any, **named: Any) -> Routine:
         if not (type(function) in (Routine, Method) or callable(self._known(function))):

@@ -13,6 +13,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Number
 from types import CodeType
 from typing import Any
 
@@ -196,7 +197,8 @@ def comprehension_of(node: Any) -> Any:
     """The one that `node` is, or sums."""
     match node:
         case ast.Call(ast.Name("sum"), [ast.GeneratorExp() | ast.ListComp() as summed, *start], []):
-            return summed if all(isinstance(each, ast.Constant) for each in start) else None
+            are_numbers = all(isinstance(e, ast.Constant) and isinstance(e.value, Number) for e in start)
+            return summed if are_numbers else None
     return node if isinstance(node, ast.ListComp) else None
 
 

@@ -16,7 +16,7 @@ from reroll.capture.native import Native
 from reroll.capture.operators import Operators
 from reroll.capture.recorder import PathRecorder
 from reroll.capture.remarks import Obstacle, Refusal
-from reroll.capture.scopes import Scope, bind_arguments, called_at, desugared, locals_of
+from reroll.capture.scopes import Scope, annotation_names, bind_arguments, called_at, desugared, locals_of
 from reroll.capture.session import UNBOUND, active
 from reroll.capture.source import FunctionSyntax, bound_names, repeated_part
 from reroll.capture.values import Host, Items, Method, Routine, now
@@ -204,7 +204,8 @@ class Interpreter:
                 for target in targets:
                     self._load(target.id, scope)  # type: ignore[attr-defined]
                     self.assign(target, UNBOUND, scope)
-            case ast.FunctionDef(name, decorator_list=decorators) if _has_plain_annotations(node, scope):
+            case ast.FunctionDef(name, decorator_list=decorators):
+                self._values(annotation_names(node, scope), scope)  # one may be missing
                 wrappers, function = self._values(decorators, scope), self._closure(node, scope)
                 for wrapper in reversed(wrappers):
                     function = self._apply(node, scope, self.calls.call, wrapper, function)
@@ -448,15 +449,6 @@ class Interpreter:
 
 def _is_mangled(name: str) -> bool:
     return name.startswith("__") and not name.endswith("__")
-
-
-def _has_plain_annotations(node: Any, scope: Scope) -> bool:
-    """Whether evaluating them, which is skipped, can do nothing."""
-    annotations = [each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)] + [
-        node.returns
-    ]
-    nodes = (each for annotation in annotations if annotation for each in ast.walk(annotation))
-    return not any(isinstance(each, ast.Call | ast.NamedExpr) for each in nodes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -98,7 +98,11 @@ class Operators:
             growing = next(filter(None, map(self.state.growing_of, operands)), None)
             raise self.state.refusal(growing) if growing else Refusal(Obstacle.OBJECT)
         if any(map(self.varies, operands)):
-            return self.rec.compute(template.format(*codes), **how)
+            result = self.rec.compute(template.format(*codes), **how)
+            held = _mutable_parts(now(result), set()) if type(now(result)) in (list, dict, tuple) else ()
+            if any(map(self.rec.is_made, held)):  # all iterations would share that array
+                raise Refusal(Obstacle.OBJECT)
+            return result
         names = {f"x{at}": operand for at, operand in enumerate(operands)}
         return self.adopted(eval(template.format(*names), self.rec.names, names), operands)
 
@@ -376,12 +380,15 @@ class Operators:
         return self.binary("add", scaled, numbers.start) if numbers.start else scaled
 
     def listed(self, value: Any) -> list[Any]:
+        return list(self.each(value))
+
+    def each(self, value: Any) -> Iterator[Any]:
         items = self.items(value)
         if (length := self.rec.fixed(items.length)) > _LONGEST_UNROLLED:
             raise Refusal(Obstacle.TOO_BIG)
+        yield from map(items.at, range(length))
         if not items.is_intact():
             raise Refusal(Obstacle.ITERABLE)
-        return list(map(items.at, range(length)))
 
 
 def _has_plain_keys(mapping: dict[Any, Any]) -> bool:

@@ -1,5 +1,7 @@
 """The interpreter's frames, and the parts of a call that Python itself does best."""
 
+import __future__
+
 import ast
 import copy
 import functools
@@ -48,6 +50,17 @@ def locals_of(function: FunctionSyntax) -> frozenset[str]:
         raise Refusal(Obstacle.SYNTAX)
     parameters = (node.arg for node in _bare(function.args) if node)
     return frozenset({RESULT, *parameters, *bound_names(body)} - declared_outside(function))
+
+
+def annotation_names(function: ast.FunctionDef, scope: Scope) -> list[ast.expr]:
+    """The names that a `def` looks up for its annotations. The rest is skipped, so it must do nothing."""
+    if scope.globals.get("annotations") is __future__.annotations:
+        return []
+    annotations = [*(each.annotation for each in _bare(function.args) if each), function.returns]
+    nodes = [node for annotation in annotations if annotation for node in ast.walk(annotation)]
+    if any(isinstance(node, ast.Call | ast.NamedExpr) for node in nodes):
+        raise Refusal(Obstacle.SYNTAX)
+    return [node for node in nodes if isinstance(node, ast.Name | ast.Attribute)]
 
 
 def _bare(arguments: ast.arguments) -> list[ast.arg | None]:
