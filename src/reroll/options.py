@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, get_args
 
 import jax
@@ -69,6 +69,8 @@ class Job:
     options: Options
     target: Target
     reports: bool = True  # whether anyone will read the remarks
+    # The padding pass plans a program in order to judge it, and leaves the plan here for the loop pass.
+    plans: dict[ClosedJaxpr, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Mark(str):

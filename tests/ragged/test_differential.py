@@ -13,7 +13,6 @@ from jax import lax
 from rolling import assert_same, rolled_jaxpr
 
 from reroll.loops.ragged import emit, frames, stages
-from reroll.loops.remarks import Padded
 
 EXAMPLES = int(os.environ.get("REROLL_FUZZ_EXAMPLES", "24"))
 SEED = int(os.environ.get("REROLL_FUZZ_SEED", "0"))
@@ -151,9 +150,9 @@ def compare(number):
     fn, args = transformed(program(*choices), transform, args)
     padded, choose = [], frames.Frames.choose
 
-    def accept(estimate, waste, *_):
-        padded.append(waste)
-        return Padded(waste, buckets, None)
+    def accept(estimate, form, model):
+        padded.append(form)
+        return form
 
     with (
         mock.patch.object(stages, "judge", accept),

@@ -12,13 +12,12 @@ from reroll.errors import RewriteWarning
 from reroll.ir.primitives import P
 from reroll.loops.ragged import axes, canonical, cotangents, emit, lists, stages
 from reroll.loops.ragged.equations import Equations
-from reroll.loops.remarks import Padded
 
 
 @pytest.fixture(autouse=True)
 def always_padded():
     """A wrong program may not pay, and would then be declined before it is checked."""
-    with mock.patch.object(stages, "judge", lambda *_: Padded(2, 1, None)):
+    with mock.patch.object(stages, "judge", lambda _, form, model: form):
         yield
 
 

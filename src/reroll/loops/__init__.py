@@ -44,7 +44,9 @@ _FEWEST_BESIDE_A_TAPE = 60  # equations
 def roll_loops(jaxpr: ClosedJaxpr, job: Job) -> tuple[ClosedJaxpr, list[LoopOutcome]]:
     """`jaxpr` with its loops rolled, or the same object if none is, and what became of each."""
     return with_residuals_stacked(
-        jaxpr, job.target, lambda one: _Roller(job.options, job.target, reports=job.reports).run(one)
+        jaxpr,
+        job.target,
+        lambda one: _Roller(job.options, job.target, reports=job.reports, plans=job.plans).run(one),
     )
 
 
@@ -59,10 +61,6 @@ class Planned(NamedTuple):
     steps: list[Step]
     remarks: SiteRemarks
     interner: Interner
-
-
-# The padding pass plans a program in order to judge it, and leaves the plan here.
-planned_ahead: weakref.WeakKeyDictionary[ClosedJaxpr, Planned] = weakref.WeakKeyDictionary()
 
 
 class _Analyses(NamedTuple):
@@ -80,6 +78,7 @@ class _Roller:
     target: Target
     emits: bool = True
     reports: bool = True
+    plans: dict[ClosedJaxpr, Planned] = field(default_factory=dict)
     interner: Interner = field(default_factory=Interner)
     outcomes: list[LoopOutcome] = field(default_factory=list)
     done: dict[int, tuple[ClosedJaxpr | None, Any]] = field(default_factory=dict)  # None: unchanged
@@ -94,7 +93,7 @@ class _Roller:
 
     def _roll(self, jaxpr: ClosedJaxpr, runs: int, nested: bool) -> ClosedJaxpr:
         """The stages, for one jaxpr that runs `runs` times in a call."""
-        planned = planned_ahead.pop(jaxpr, None)
+        planned = self.plans.pop(jaxpr, None)
         if not planned and not _may_repeat(jaxpr):
             return self._in_bodies(jaxpr, runs)
         source = jaxpr if planned else self.analyses.masks.as_selects(jaxpr)

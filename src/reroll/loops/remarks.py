@@ -67,7 +67,8 @@ class PaddingLoses:
 class Padded:
     waste: float  # the elements that it works on, for each one as traced
     buckets: int
-    trade: "Trade | None"
+    trade: "Trade | None" = None
+    joined: bool = False  # its arrays lie end to end instead, and need no padding
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,15 @@ def with_padding(remarks: Sequence[object]) -> list[object]:
                 return replace(loop, remark=replace(rolled, rest=replace(shapes, obstacle=obstacle)))
         return loop
 
-    others = (one for one in remarks if not isinstance(one, PaddingOutcome))
+    others = [one for one in remarks if not isinstance(one, PaddingOutcome)]
+    # The loop pass sees only what lies between the statements of a joined loop, which may be nothing.
+    for place, own in padding.items():
+        if isinstance(own.remark, Padded) and own.remark.joined:
+            seen = [one for one in others if isinstance(one, LoopOutcome) and one.place == place]
+            if all(one.form == "unrolled" for one in seen):
+                size = own.equations_before // own.trips + sum(one.equations_after for one in seen)
+                others = [one for one in others if one not in seen]
+                others.append(LoopOutcome(place, own.trips, "batch", Rerolled(1, False, None), 0, size))
     return [
         completed(one) if isinstance(one, LoopOutcome) and one.place in padding else one for one in others
     ]

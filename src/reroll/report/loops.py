@@ -93,6 +93,8 @@ def _padding(remark: remarks.Padded | remarks.NoPaddingRule | remarks.PaddingLos
         return f"Its `{remark.primitive}` cannot be padded"
     waste = f"{remark.waste:.1f}x the elements"
     if isinstance(remark, remarks.Padded):
+        if remark.joined:
+            return "its groups are joined end to end, with segment reductions"
         sizes = "one size" if remark.buckets == 1 else f"{remark.buckets} sizes"
         return f"padded to {sizes} and masked, on {waste}"
     if remark.slowdown:

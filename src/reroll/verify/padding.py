@@ -203,7 +203,7 @@ def _check_arithmetic(traced: JaxprEqn, step: PaddedStep, contents: list[Picture
         for axis in params["dimensions"]:
             start, size, length = frames[0][axis]
             frames[0][axis] = length - size - start, size, length
-    carried, combined = _lined_up(traced, frames)
+    carried, combined = lined_up(traced, frames)
     for group in (*carried, *combined):
         require(len({frames[at][axis] for at, axis in group}) == 1, "two axes are not lined up")
     grouped = {(at % len(ends), axis) for group in (*carried, *combined) for at, axis in group}
@@ -227,7 +227,7 @@ def _check_arithmetic(traced: JaxprEqn, step: PaddedStep, contents: list[Picture
         require(is_same_picture(cut(picture, corner, region), expected, region), "padding is not masked")
 
 
-def _lined_up(
+def lined_up(
     eqn: JaxprEqn, frames: list[list[tuple[int, int, int]]]
 ) -> tuple[list[list[AxisEnd]], list[list[AxisEnd]]]:
     """The groups of axes whose positions are independent of each other, and those whose are combined."""

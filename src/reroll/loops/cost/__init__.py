@@ -316,14 +316,17 @@ def _objection(component: list[Candidate], model: CostModel) -> Remark | None:
         return None
     if benefit.copied > model.costs.spare_bytes:
         return CopiesTooMuch(benefit.copied, benefit.mostly_leaves)
-    if benefit.slowdown <= NOISE:
-        return None
+    return None if is_fair_trade(benefit.base, benefit.extra, benefit.saved, model) else _too_slow(benefit)
+
+
+def is_fair_trade(base: float, extra: float, saved: float, model: CostModel) -> bool:
+    """Whether `extra` seconds on each run of `base` seconds are a fair price for the compile time `saved`."""
+    if model.optimize == "compile" or extra <= (NOISE - 1) * base:
+        return True
     # The estimates cannot resolve a part of a call's own overhead.
-    is_slight = benefit.slowdown <= SLOWEST or 2 * benefit.extra * model.runs <= model.costs.call
-    pays = is_slight and benefit.saved >= CALLS_TO_PAY_FOR * benefit.extra * model.runs
-    if model.optimize == "balanced" and (pays or benefit.saved > LONG_COMPILE):
-        return None
-    return _too_slow(benefit)
+    is_slight = extra <= (SLOWEST - 1) * base or 2 * extra * model.runs <= model.costs.call
+    pays = is_slight and saved >= CALLS_TO_PAY_FOR * extra * model.runs
+    return model.optimize == "balanced" and (pays or saved > LONG_COMPILE)
 
 
 def judged(component: list[Candidate], model: CostModel) -> Remark | None:

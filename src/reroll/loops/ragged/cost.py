@@ -3,25 +3,30 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from reroll.ir.flat import bytes_of
 from reroll.ir.primitives import P
+from reroll.ir.splice import avals_of
 from reroll.loops import Planned
-from reroll.loops.cost import LONG_COMPILE
+from reroll.loops.cost import LONG_COMPILE, is_fair_trade
 from reroll.loops.cost.estimate import CostModel, as_rolled
 from reroll.loops.find import plan_graph
 from reroll.loops.graph import Graph
 from reroll.loops.plan import Loop, Step
+from reroll.loops.ragged.groups import Joined
 from reroll.loops.read import read_graph
 from reroll.loops.read.interning import Interner
 from reroll.loops.remarks import Padded, PaddingLoses, SiteRemarks, Trade
 from reroll.options import Job
-from reroll.targets import costs_on
-from reroll.targets.costs import CALLS_TO_PAY_FOR, NOISE, SLOWEST, OpCost, cost_of
+from reroll.targets.costs import NOISE, SLOWEST, OpCost, cost_of
+from reroll.verify.segments import EACH, JoinedStep, over_groups_p, over_rows_p
 
 _LEAST_SAVING = 0.35  # of the compile time. The estimate for equations of many shapes is rough
+_LAUNCHES_IN_A_CALL = 5  # to a library, which hands its work to other threads
+_INDEXED_ROW, _INDEXED_ELEMENT = 50, 3  # the work of a gather or a segment reduction
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,24 @@ def plan_padded(padded: ClosedJaxpr, model: CostModel, job: Job) -> Planned:
     return Planned(graph, constants, steps, remarks, interner)
 
 
+def _running(cost: OpCost, model: CostModel) -> float:
+    return model.costs.seconds(cost, looped=model.runs > 1) + cost.equations * model.costs.unrolled_equation
+
+
+def _launching(cost: OpCost, model: CostModel) -> float:
+    """What independent kernels take on top. Each cuts the work around it into another."""
+    launch = model.costs.looped_kernel if model.runs > 1 else model.costs.kernel
+    return cost.kernels * launch + cost.calls * _LAUNCHES_IN_A_CALL * model.costs.kernel
+
+
 class Baseline:
     """The ragged equations as traced."""
 
     def __init__(self, eqns: Sequence[JaxprEqn], others: Sequence[JaxprEqn], model: CostModel) -> None:
         """`others` are those that may share a loop with them."""
-        self.others, self.model, self.interner = others, model, Interner()
-        self.parts = list(map(self._cost, eqns))
-        self.total = OpCost.total(self.parts)
+        self.eqns, self.others, self.model, self.interner = eqns, others, model, Interner()
+        self.parts = {id(eqn): self._cost(eqn) for eqn in eqns}
+        self.total = OpCost.total(list(self.parts.values()))
         self.writes = sum(eqn.primitive is P.dynamic_update_slice for eqn in eqns)
 
     def _cost(self, eqn: JaxprEqn) -> OpCost:
@@ -60,8 +75,8 @@ class Baseline:
         return cost_of(eqn, touched or operands, touched or results)
 
     def running(self, beside: Sequence[OpCost] = ()) -> float:
-        costs, runs, whole = self.model.costs, self.model.runs, OpCost.total([self.total, *beside])
-        seconds = costs.seconds(whole, looped=runs > 1) + whole.equations * costs.unrolled_equation
+        costs, runs = self.model.costs, self.model.runs
+        seconds = _running(OpCost.total([self.total, *beside]), self.model)
         # XLA launches writes quickly.
         return seconds - (runs == 1) * self.writes * (costs.kernel - costs.looped_kernel) / 2
 
@@ -78,7 +93,7 @@ class Baseline:
     def hopeless_slowdown(self, growths: Sequence[float], counted: Callable[[], list[bool]]) -> float | None:
         """If the work of the `counted` equations alone rules padding out. `growths` are their factors."""
         costs, runs = self.model.costs, self.model.runs
-        seconds = [costs.work * cost.work * growth for cost, growth in zip(self.parts, growths)]
+        seconds = [costs.work * cost.work * growth for cost, growth in zip(self.parts.values(), growths)]
         if self.model.optimize == "compile" or sum(seconds) <= SLOWEST * self.running():
             return None
         extra = sum(itertools.compress(seconds, counted())) - self.running()
@@ -118,18 +133,44 @@ def _bytes_stacked(graph: Graph, step: Step) -> int:
     return 0
 
 
-def judge(
-    estimate: PaddingEstimate, waste: float, buckets: int, job: Job, runs: int
-) -> Padded | PaddingLoses:
-    optimize, slowdown = job.options.optimize, 1 + estimate.extra / estimate.base
-    padded = Padded(waste, buckets, Trade(slowdown, estimate.saved) if slowdown > NOISE else None)
+def estimate_joining(joined: Joined, ragged: Baseline) -> PaddingEstimate:
+    """The regular statements between the joined ones are left out on both sides."""
+    costs, runs, type_of = ragged.model.costs, ragged.model.runs, ragged.interner.type_of
+    parts, compiling = list[OpCost](), 0.0
+    for members, eqn in [step for step in joined.steps if isinstance(step, JoinedStep)]:
+        operands, results = ([type_of(atom.aval) for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+        if eqn.primitive is over_rows_p:
+            parts.append(_over_rows_cost(eqn, OpCost.total([ragged.parts[id(one)] for one in members])))
+        elif eqn.primitive is over_groups_p:
+            continue
+        elif members:
+            parts.append(cost_of(eqn, operands, results))
+        else:
+            nbytes = sum(kind.nbytes for kind in results)
+            parts.append(OpCost(kernels=len(results) == 1, work=nbytes * costs.copied_byte / costs.work))
+            compiling += max(len(operands), len(results)) * costs.compile_stacking
+    total = OpCost.total(parts)
+    compiling += total.equations * costs.compile_equation + 2 * total.kernels * costs.compile_kernel
+    traced, base = ragged.compiling(), ragged.running() + _launching(ragged.total, ragged.model)
+    extra = _running(total, ragged.model) + _launching(total, ragged.model) - base
+    return PaddingEstimate(traced, traced - compiling, base + costs.call / runs, extra, total.largest)
+
+
+def _over_rows_cost(eqn: JaxprEqn, members: OpCost) -> OpCost:
+    (owners, *arrays), is_reduction = avals_of(eqn), eqn.params["axes"][-1] == EACH
+    indexed = [aval for aval, axis in zip(arrays, eqn.params["axes"]) if axis == EACH]
+    work = sum(_INDEXED_ROW + _INDEXED_ELEMENT * aval.size / aval.shape[0] for aval in indexed) * owners.size
+    largest = max(bytes_of(aval) // aval.shape[0] for aval in indexed) * owners.size
+    return OpCost(kernels=is_reduction, work=members.work + work, largest=largest)
+
+
+def judge(estimate: PaddingEstimate, form: Padded, model: CostModel) -> Padded | PaddingLoses:
+    slowdown = 1 + estimate.extra / estimate.base
     if estimate.saved <= _LEAST_SAVING * estimate.traced:
-        return PaddingLoses(waste)
-    if optimize == "compile":
-        return padded
-    if (wasted := int(estimate.held * (1 - 1 / waste))) > costs_on(job.target.platform).spare_bytes:
-        return PaddingLoses(waste, nbytes=wasted)
-    pays = slowdown <= SLOWEST and estimate.saved >= CALLS_TO_PAY_FOR * estimate.extra * runs
-    if slowdown <= NOISE or (optimize == "balanced" and (pays or estimate.saved > LONG_COMPILE)):
-        return padded
-    return PaddingLoses(waste, slowdown)
+        return PaddingLoses(form.waste)
+    wasted = int(estimate.held * (1 - 1 / form.waste))
+    if model.optimize != "compile" and wasted > model.costs.spare_bytes:
+        return PaddingLoses(form.waste, nbytes=wasted)
+    if not is_fair_trade(estimate.base, estimate.extra, estimate.saved, model):
+        return PaddingLoses(form.waste, slowdown)
+    return replace(form, trade=Trade(slowdown, estimate.saved)) if slowdown > NOISE else form

@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from reroll import _jax
 from reroll.ir.flat import shape_of
 from reroll.ir.primitives import P
+from reroll.ir.splice import avals_of
 from reroll.loops.read import FEWEST_SIZES
 from reroll.loops.read.builder import Statements
 
@@ -37,6 +38,13 @@ def _is_array(aval: Any) -> bool:
         and aval.sharding.mesh.empty
         and aval.memory_space == jax.memory.Space.Device
     )
+
+
+def converts_flags(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not P.convert_element_type and eqn.primitive is not P.dot_general:
+        return False
+    *operands, result = avals_of(eqn)
+    return any(aval.dtype == bool for aval in operands) and jnp.issubdtype(result.dtype, jnp.inexact)
 
 
 def at_ragged_sites(eqns: Sequence[JaxprEqn], wanted: Callable[[JaxprEqn], object]) -> list[JaxprEqn]:

@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import closed_call_p
 
 from reroll import _jax
 from reroll.ir.primitives import P
 from reroll.ir.splice import SETTLED, avals_of, bind, traced_for
+from reroll.loops.ragged.equations import converts_flags
+from reroll.loops.ragged.groups import Joined
 from reroll.verify.padding import PaddedStep
 from reroll.verify.pictures import select_box, select_box_p
+from reroll.verify.segments import JoinedStep, over_groups, over_groups_p, over_rows, over_rows_p
+
+_MAPS: dict[Any, Callable[..., Any]] = {over_rows_p: over_rows, over_groups_p: over_groups}
 
 
 def as_program(
@@ -27,9 +32,8 @@ def as_program(
     def as_call(eqn: JaxprEqn, fn: Callable[..., Any]) -> JaxprEqn:
         key = fn, eqn.ctx, *eqn.params.items(), *[atom.aval for atom in eqn.invars[:2]]
         if key not in bodies:
-            settled = jax.named_scope(SETTLED)(fn)
-            bodies[key] = traced_for(eqn, lambda *operands: [settled(eqn, *operands)])
-        return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": bodies[key]})
+            bodies[key] = _body(eqn, fn)
+        return _as_call(eqn, bodies[key])
 
     for step in steps:
         if not isinstance(step, PaddedStep):
@@ -40,7 +44,7 @@ def as_program(
         for eqn in step.eqns:
             if eqn.primitive is select_box_p:
                 eqn = as_call(eqn, _masked)
-            elif (is_padded or is_masked) and _converts_flags(eqn):
+            elif (is_padded or is_masked) and converts_flags(eqn):
                 eqn = as_call(eqn, _with_flags_hidden)
             elif is_masked and platform == "cpu" and _sums_along_rows(eqn):
                 eqn = as_call(eqn, _row_sums)
@@ -54,15 +58,36 @@ def as_program(
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars), jaxpr.consts)
 
 
+def as_joined_program(jaxpr: ClosedJaxpr, joined: Joined) -> ClosedJaxpr:
+    eqns: list[JaxprEqn] = []
+    for step in joined.steps:
+        if not isinstance(step, JoinedStep):
+            eqns.append(step)
+        elif (eqn := step.eqn).primitive in _MAPS:
+            eqns.append(_as_call(eqn, _body(eqn, _mapped)))
+        else:
+            eqns.append(_as_call(eqn, _body(eqn, _with_flags_hidden)) if converts_flags(eqn) else eqn)
+    constvars = [*jaxpr.jaxpr.constvars, *joined.tables]
+    old = jaxpr.jaxpr
+    new = Jaxpr(constvars, old.invars, old.outvars, eqns, old.effects, old.debug_info)
+    return ClosedJaxpr(new, [*jaxpr.consts, *joined.tables.values()])
+
+
+def _body(eqn: JaxprEqn, fn: Callable[..., Any]) -> ClosedJaxpr:
+    settled = jax.named_scope(SETTLED)(fn)
+    return traced_for(eqn, lambda *operands: [settled(eqn, *operands)])
+
+
+def _as_call(eqn: JaxprEqn, body: ClosedJaxpr) -> JaxprEqn:
+    return eqn.replace(primitive=closed_call_p, params={"call_jaxpr": body})
+
+
+def _mapped(eqn: JaxprEqn, *operands: Any) -> Any:
+    return _MAPS[eqn.primitive](*operands, **eqn.params)
+
+
 def _masked(eqn: JaxprEqn, *operands: Any) -> Any:
     return select_box(*operands, **eqn.params)
-
-
-def _converts_flags(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is not P.convert_element_type and eqn.primitive is not P.dot_general:
-        return False
-    *operands, result = avals_of(eqn)
-    return any(aval.dtype == bool for aval in operands) and jnp.issubdtype(result.dtype, jnp.inexact)
 
 
 def _with_flags_hidden(eqn: JaxprEqn, *operands: Any) -> Any:

@@ -11,14 +11,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from reroll import _jax
 from reroll.ir.demand import computes_on_arrays
 from reroll.ir.source import Place
-from reroll.loops import Planned, planned_ahead
+from reroll.loops import Planned
 from reroll.loops.cost.estimate import CostModel
 from reroll.loops.ragged.canonical import inline_ragged_calls, respell_blocks
-from reroll.loops.ragged.cost import Baseline, estimate_padding, judge, plan_padded
+from reroll.loops.ragged.cost import Baseline, estimate_joining, estimate_padding, judge, plan_padded
 from reroll.loops.ragged.cotangents import with_cotangents_joined
 from reroll.loops.ragged.emit import emit_padded
 from reroll.loops.ragged.frames import Frames
-from reroll.loops.ragged.program import as_program
+from reroll.loops.ragged.groups import join_groups
+from reroll.loops.ragged.program import as_joined_program, as_program
 from reroll.loops.ragged.surroundings import Surroundings
 from reroll.loops.remarks import NoPaddingRule, Padded, PaddingLoses, PaddingOutcome, place_of_loop
 from reroll.options import Job, debugging
@@ -26,6 +27,7 @@ from reroll.targets import costs_on
 from reroll.targets.costs import SLOWEST
 from reroll.verify.padding import PaddedStep, verify_padding
 from reroll.verify.respelling import verify_respelling
+from reroll.verify.segments import verify_joining
 
 _BUCKETS = 2, 3, 4
 _SMALLEST_BUCKET = 6  # iterations, on average
@@ -45,14 +47,42 @@ def pad_body(
         skips = computes_on_arrays(_jax.with_equations(spelled, frames.regular))
         costs = costs_on(job.target.platform)
         model = CostModel(costs, job.options.optimize, runs, **(around.skipped_work if skips else {}))
-        verdict, best = _best_trial(spelled, frames, model, job)
-        if best and isinstance(verdict, Padded):
-            if spelled is not source:
-                verify_respelling(source, spelled)
-            verify_padding(spelled, best.steps, best.results)
-            jaxpr = best.program
-            planned_ahead[jaxpr] = best.planned
+        ragged = [eqn for eqn in spelled.eqns if id(eqn) in frames.framed]
+        baseline = Baseline(ragged, frames.regular, model)
+        verdict, program = _joined(spelled, frames, baseline, job) or _padded(spelled, frames, baseline, job)
+        if program and spelled is not source:
+            verify_respelling(source, spelled)
+        jaxpr = program or jaxpr
     return jaxpr, _outcomes(frames, verdict) if job.reports else []
+
+
+def _joined(
+    jaxpr: ClosedJaxpr, frames: Frames, baseline: Baseline, job: Job
+) -> tuple[Padded, ClosedJaxpr] | None:
+    """The program with its groups end to end, if it has such and that pays."""
+    # Elsewhere a segment sum adds its terms in an order that differs from call to call.
+    if job.target.platform != "cpu" or not (joined := join_groups(jaxpr, frames)):
+        return None
+    estimate, model = estimate_joining(joined, baseline), baseline.model
+    if debugging():
+        print(f"joined: {estimate}", file=sys.stderr)
+    verdict = judge(estimate, Padded(waste=1, buckets=1, joined=True), model)
+    if not isinstance(verdict, Padded) or estimate.held > model.costs.spare_bytes:
+        return None
+    verify_joining(jaxpr, joined.steps, joined.tables)
+    program = as_joined_program(jaxpr, joined)
+    return None if _jax.has_forbidden_constants(program) else (verdict, program)
+
+
+def _padded(
+    jaxpr: ClosedJaxpr, frames: Frames, baseline: Baseline, job: Job
+) -> tuple[Padded | PaddingLoses, ClosedJaxpr | None]:
+    verdict, best = _best_trial(jaxpr, frames, baseline, job)
+    if not best or not isinstance(verdict, Padded):
+        return verdict, None
+    verify_padding(jaxpr, best.steps, best.results)
+    job.plans[best.program] = best.planned
+    return verdict, best.program
 
 
 class _PaddingTrial(NamedTuple):
@@ -63,11 +93,10 @@ class _PaddingTrial(NamedTuple):
 
 
 def _best_trial(
-    jaxpr: ClosedJaxpr, frames: Frames, model: CostModel, job: Job
+    jaxpr: ClosedJaxpr, frames: Frames, baseline: Baseline, job: Job
 ) -> tuple[Padded | PaddingLoses, _PaddingTrial | None]:
     """That with the fewest buckets that pays, or else that with one. Each bucket is compiled apart."""
-    ragged = [eqn for eqn in jaxpr.eqns if id(eqn) in frames.framed]
-    baseline = Baseline(ragged, frames.regular, model)
+    ragged, model = baseline.eqns, baseline.model
 
     def attempt(
         buckets: int, waste: float, growths: list[float]
@@ -80,9 +109,7 @@ def _best_trial(
         estimate = estimate_padding(planned, baseline, {id(step) for step in steps})
         if debugging():
             print(f"{buckets} buckets: {estimate}", file=sys.stderr)
-        return judge(estimate, waste, buckets, job, model.runs), _PaddingTrial(
-            program, steps, results, planned
-        )
+        return judge(estimate, Padded(waste, buckets), model), _PaddingTrial(program, steps, results, planned)
 
     frames.choose(buckets=1)
     most, growths = frames.waste(ragged)
