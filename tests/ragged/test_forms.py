@@ -157,11 +157,12 @@ def test_a_list_may_grow_at_its_front():
     assert_rolls(fn, normal(12, 2), shrinks=1.5, optimize="compile")
 
 
-def test_a_joined_result_keeps_its_weak_type():
+@pytest.mark.parametrize(("form", "operation"), [("padded", jnp.flip), ("joined", jnp.abs)])
+def test_a_joined_result_keeps_its_weak_type(form, operation):
     def fn(x):
-        return jnp.concatenate([jnp.full(size, x) * 2 for size in range(1, 17)])
+        return jnp.concatenate([operation(jnp.full(size, x) * 2) for size in range(1, 17)])
 
-    assert "padded" in only_loop(fn, 1.5, optimize="compile").reason
+    assert form in only_loop(fn, 1.5, optimize="compile").reason
     assert_same(reroll.jit(fn, optimize="compile", cache=False)(1.5), jnp.full(136, 3.0))
 
 
@@ -187,6 +188,29 @@ def test_separate_groups_are_joined_and_batched():
 
 def test_a_fill_by_rows_needs_no_loop():
     assert "scan" not in primitives(rolled_jaxpr(unpacked, normal(40, 40)))
+
+
+def test_a_big_table_is_filled_by_one_gather_from_one_copy():
+    def fn(flat):
+        table = jnp.zeros((24, 48_000))
+        for i in range(24):
+            table = table.at[i, -2000 * (i + 1) :].set(flat[1000 * i * (i + 1) : 1000 * (i + 1) * (i + 2)])
+        return table
+
+    flat, expected = np.arange(600_000, dtype=np.float32), np.zeros((24, 48_000), np.float32)
+    for i, row in enumerate(np.split(flat, [1000 * i * (i + 1) for i in range(1, 24)])):
+        expected[i, -len(row) :] = row
+    names = primitives(rolled_jaxpr(fn, flat))
+    assert "scan" not in names and "optimization_barrier" in names and names.count("pad") == 1
+    assert_same(reroll.jit(fn, cache=False)(flat), expected, tolerance=0)
+
+
+def test_groups_that_cannot_be_joined_get_one_size_if_that_is_no_slower():
+    def fn(weights, groups):
+        return jnp.stack([jnp.tanh(rows @ weights)[::-1].argmax(0) @ weights[0] for rows in groups])
+
+    groups = [jax.ShapeDtypeStruct((size, 6), np.float32) for size in range(30, 90, 2)]
+    assert "padded to one size" in only_loop(fn, normal(6, 8), groups).reason
 
 
 def test_small_reads_of_a_carry_do_not_store_it():

@@ -102,6 +102,21 @@ def _is_pointwise(traced: JaxprEqn, ends: Sequence[Embedded]) -> bool:
     return len(arrays) > 1 and arrays.count(arrays[0]) == len(arrays)
 
 
+def _is_window(traced: JaxprEqn, step: PaddedStep) -> bool:
+    """The commonest copy: a slice for a slice. Both start at the same element."""
+    (source,), (eqn,), (window,) = step.operands, step.eqns, step.results
+    if eqn.primitive is not P.slice or eqn.params["strides"] or traced.params["strides"]:
+        return False
+    starts, add = eqn.params["start_indices"], operator.add
+    return (
+        _are_same(eqn.invars + eqn.outvars, [source.array, window.array])
+        and tuple(map(add, starts, window.array.aval.shape)) == eqn.params["limit_indices"]
+        and min(starts, default=0) >= 0
+        and all(map(operator.le, eqn.params["limit_indices"], source.array.aval.shape))
+        and [*map(add, starts, window.offsets)] == [*map(add, traced.params["start_indices"], source.offsets)]
+    )
+
+
 def _check_step(step: PaddedStep) -> None:
     traced, operands, eqns, results = step
     values, ends = [held.value for held in (*operands, *results)], (*operands, *results)
@@ -116,9 +131,12 @@ def _check_step(step: PaddedStep) -> None:
     for value, array, offsets in ends:
         if array is value and not any(offsets):
             continue
-        sides = zip(offsets, value.aval.shape, array.aval.shape, strict=True)
-        fits = all(0 <= offset <= length - size for offset, size, length in sides)
-        require(fits and array.aval.dtype == value.aval.dtype, "an array cannot hold its value")
+        fits = array.aval.dtype == value.aval.dtype
+        for offset, size, length in zip(offsets, value.aval.shape, array.aval.shape, strict=True):
+            fits = fits and 0 <= offset <= length - size
+        require(fits, "an array cannot hold its value")
+    if traced and traced.primitive is P.slice and len(eqns) == 1 and _is_window(traced, step):
+        return
     if traced and traced.primitive is P.dynamic_slice:
         return _check_indexing(step)
     contents = {id(held.array): whole(held.array) for held in operands if type(held.array) is not Literal}
@@ -217,6 +235,8 @@ def _check_arithmetic(traced: JaxprEqn, step: PaddedStep, contents: list[Picture
     for at, (held, atom, picture) in enumerate(zip(step.operands, eqn.invars, contents, strict=True)):
         require(atom.aval.shape == held.array.aval.shape, "an operand has another shape")
         axes_combined = {axis for group in combined for position, axis in group if position == at}
+        if atom is held.array and not axes_combined:
+            continue
         corner = [0 if axis in axes_combined else start for axis, start in enumerate(held.offsets)]
         region = tuple(
             [length if axis in axes_combined else size for axis, (_, size, length) in enumerate(frames[at])]

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
@@ -14,9 +16,10 @@ from reroll.loops import Planned
 from reroll.loops.cost import LONG_COMPILE, is_fair_trade
 from reroll.loops.cost.estimate import CostModel, as_rolled
 from reroll.loops.find import plan_graph
-from reroll.loops.graph import Graph
-from reroll.loops.plan import Loop, Step
-from reroll.loops.ragged.groups import Joined
+from reroll.loops.graph import Graph, Read
+from reroll.loops.plan import Batch, Loop, Step
+from reroll.loops.ragged.axes import MOVES
+from reroll.loops.ragged.groups import JoinedGroups
 from reroll.loops.read import read_graph
 from reroll.loops.read.interning import Interner
 from reroll.loops.remarks import Padded, PaddingLoses, SiteRemarks, Trade
@@ -25,6 +28,7 @@ from reroll.targets.costs import NOISE, SLOWEST, OpCost, cost_of
 from reroll.verify.segments import EACH, JoinedStep, over_groups_p, over_rows_p
 
 _LEAST_SAVING = 0.35  # of the compile time. The estimate for equations of many shapes is rough
+_COPIES = MOVES | P("broadcast_in_dim reshape squeeze")
 _LAUNCHES_IN_A_CALL = 5  # to a library, which hands its work to other threads
 _INDEXED_ROW, _INDEXED_ELEMENT = 50, 3  # the work of a gather or a segment reduction
 
@@ -40,11 +44,25 @@ class PaddingEstimate:
     held: int  # bytes, in the arrays that have a row for each iteration
 
 
-def plan_padded(padded: ClosedJaxpr, model: CostModel, job: Job) -> Planned:
-    interner, remarks = Interner(), SiteRemarks()
+def plan_padded(padded: ClosedJaxpr, baseline: "Baseline", job: Job) -> Planned:
+    interner, remarks, model = Interner(), SiteRemarks(), baseline.model
+    if baseline.only_copies:
+        # A gather that fills a table fuses with the filling, and needs no room of its own.
+        table = max(_sized(eqn.outvars[0]).nbytes for eqn in baseline.eqns)
+        model = replace(model, costs=replace(model.costs, batch_bytes=max(model.costs.batch_bytes, table)))
     graph, constants = read_graph(padded, interner)
     steps = plan_graph(graph, model, job.options.reorder_sums, remarks)
     return Planned(graph, constants, steps, remarks, interner)
+
+
+@dataclass(slots=True)
+class _Footprint:
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+def _sized(atom: Any) -> _Footprint:
+    return _Footprint(atom.aval.shape, math.prod(atom.aval.shape) * atom.aval.dtype.itemsize)
 
 
 def _running(cost: OpCost, model: CostModel) -> float:
@@ -62,14 +80,18 @@ class Baseline:
 
     def __init__(self, eqns: Sequence[JaxprEqn], others: Sequence[JaxprEqn], model: CostModel) -> None:
         """`others` are those that may share a loop with them."""
-        self.eqns, self.others, self.model, self.interner = eqns, others, model, Interner()
-        self.parts = {id(eqn): self._cost(eqn) for eqn in eqns}
+        self.eqns, self.others, self.model = eqns, others, model
+        self.parts: dict[int, OpCost] = {}
+        known: dict[Hashable, OpCost] = {}  # a nest has each shape many times
+        for eqn in eqns:
+            key = eqn.primitive, eqn.params.get("dimension_numbers"), *map(id, avals_of(eqn))
+            self.parts[id(eqn)] = known.get(key) or known.setdefault(key, self._cost(eqn))
         self.total = OpCost.total(list(self.parts.values()))
+        self.only_copies = all(eqn.primitive in _COPIES for eqn in itertools.chain(eqns, others))
         self.writes = sum(eqn.primitive is P.dynamic_update_slice for eqn in eqns)
 
     def _cost(self, eqn: JaxprEqn) -> OpCost:
-        operands = [self.interner.type_of(atom.aval) for atom in eqn.invars]
-        results = [self.interner.type_of(var.aval) for var in eqn.outvars]
+        operands, results = list(map(_sized, eqn.invars)), list(map(_sized, eqn.outvars))
         # A write is done in place, and a pad is mostly fused into a sum that is.
         touched = {P.dynamic_update_slice: operands[1:2], P.pad: operands[:1]}.get(eqn.primitive)
         return cost_of(eqn, touched or operands, touched or results)
@@ -87,17 +109,19 @@ class Baseline:
 
     @functools.cached_property
     def _other_parts(self) -> list[OpCost]:
-        type_of, describe = self.interner.type_of, self.interner.describe
+        interner = Interner()
+        type_of, describe = interner.type_of, interner.describe
         return [describe(eqn, [type_of(atom.aval) for atom in eqn.invars])[0].cost for eqn in self.others]
 
     def hopeless_slowdown(self, growths: Sequence[float], counted: Callable[[], list[bool]]) -> float | None:
         """If the work of the `counted` equations alone rules padding out. `growths` are their factors."""
         costs, runs = self.model.costs, self.model.runs
         seconds = [costs.work * cost.work * growth for cost, growth in zip(self.parts.values(), growths)]
-        if self.model.optimize == "compile" or sum(seconds) <= SLOWEST * self.running():
+        launching = _launching(self.total, self.model)
+        if self.model.optimize == "compile" or sum(seconds) <= SLOWEST * (self.running() + launching):
             return None
-        extra = sum(itertools.compress(seconds, counted())) - self.running()
-        slowdown = 1 + extra / (self.running(self._other_parts) + costs.call / runs)
+        extra = sum(itertools.compress(seconds, counted())) - self.running() - launching
+        slowdown = 1 + extra / (self.running(self._other_parts) + launching + costs.call / runs)
         return slowdown if slowdown > SLOWEST and self.compiling(self._other_parts) <= LONG_COMPILE else None
 
 
@@ -105,7 +129,7 @@ def estimate_padding(planned: Planned, baseline: Baseline, unchanged: set[int]) 
     """`unchanged` has the ids of the equations that are as they were."""
     graph, model = planned.graph, baseline.model
     costs, runs, beside = model.costs, model.runs, list[OpCost]()
-    compiling = running = 0.0
+    compiling = running = launching = 0.0
     held = unrolled = rolled = 0
     for step in planned.steps:
         nodes = [step] if isinstance(step, int) else step.nodes
@@ -120,9 +144,21 @@ def estimate_padding(planned: Planned, baseline: Baseline, unchanged: set[int]) 
             running += costs.seconds(graph.ops[step].cost, looped=runs > 1) + costs.unrolled_equation
         else:
             seconds = as_rolled(graph, step, model)
-            compiling, running = compiling + seconds.compiling, running + seconds.running
+            is_scan = isinstance(step, Loop) and not step.batched
+            compiling += seconds.compiling
+            if baseline.only_copies and not is_scan:  # XLA fuses them, so only the reads touch memory
+                reads = [graph.ops[node] for node in nodes if type(graph.ops[node]) is Read]
+                running += sum(op.cost.largest for op in reads) * costs.copied_byte / 2
+            else:
+                running += seconds.running
             held, rolled = held + _bytes_stacked(graph, step), rolled + len(nodes)
-    traced, base = baseline.compiling(beside), baseline.running(beside)
+            if isinstance(step, Batch) or (isinstance(step, Loop) and step.batched):
+                ops = [graph.ops[node] for node in nodes]
+                once = OpCost.total([op.cost for op in dict.fromkeys(ops)])
+                launching += _launching(OpCost.total([op.cost for op in ops]), model)
+                running += _launching(once, model)
+                compiling += 2 * once.kernels * costs.compile_kernel  # each bucket has kernels of its own
+    traced, base = baseline.compiling(beside), baseline.running(beside) + launching
     saved = traced - compiling if rolled > unrolled else 0  # equal shapes alone spare XLA nothing
     return PaddingEstimate(traced, saved, base + costs.call / runs, running - base, held)
 
@@ -133,12 +169,12 @@ def _bytes_stacked(graph: Graph, step: Step) -> int:
     return 0
 
 
-def estimate_joining(joined: Joined, ragged: Baseline) -> PaddingEstimate:
+def estimate_joining(joined: JoinedGroups, ragged: Baseline) -> PaddingEstimate:
     """The regular statements between the joined ones are left out on both sides."""
-    costs, runs, type_of = ragged.model.costs, ragged.model.runs, ragged.interner.type_of
+    costs, runs = ragged.model.costs, ragged.model.runs
     parts, compiling = list[OpCost](), 0.0
     for members, eqn in [step for step in joined.steps if isinstance(step, JoinedStep)]:
-        operands, results = ([type_of(atom.aval) for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+        operands, results = list(map(_sized, eqn.invars)), list(map(_sized, eqn.outvars))
         if eqn.primitive is over_rows_p:
             parts.append(_over_rows_cost(eqn, OpCost.total([ragged.parts[id(one)] for one in members])))
         elif eqn.primitive is over_groups_p:

@@ -4,13 +4,14 @@ Padding holds whatever lay beside the array's own elements, or was computed from
 `select`, only where an operation would combine it with them.
 """
 
+import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from reroll.ir.flat import shape_of, variables
+from reroll.ir.flat import shape_of, size_of, variables
 from reroll.ir.primitives import P
 from reroll.loops.graph import FEWEST_REPEATS
 from reroll.loops.ragged.axes import MOVES, RUNNING, SEARCHES, neutral
@@ -27,13 +28,21 @@ def filler(dtype: Any) -> Any:
 
 
 @dataclass
+class _Windows:
+    """Those that one statement cuts."""
+
+    array: Any  # None unless they are all cut from one
+    margins: list[list[int]]  # before and after each axis
+
+
+@dataclass
 class _Shift:
     """`result[i] = array[i + by]`. It is written out once the margins of its whole statement are known."""
 
     array: Any
     by: Sequence[int]
     result: Var
-    margins: list[list[int]]  # before and after each axis
+    windows: _Windows
     beside: Any
 
 
@@ -55,7 +64,7 @@ class _PaddedEmitter:
         self.held: dict[Var, Embedded] = {}  # the values that are not held by their own variable
         self.joined: dict[Var, Embedded] = {}
         self.copies: dict[Hashable, Embedded] = {}  # by value and frame
-        self.margins: dict[Hashable, list[list[int]]] = {}
+        self.windows: dict[Hashable, _Windows] = {}
         self.role: Hashable = None  # what is being made for which statement
 
     def add(self, eqn: JaxprEqn) -> None:
@@ -114,8 +123,9 @@ class _PaddedEmitter:
         for eqn in jaxpr.eqns:
             framed = self.framed.get(id(eqn))
             for at, (atom, spans) in enumerate(zip(eqn.invars, framed.spans if framed else ())):
-                axes = [axis for axis, span in enumerate(spans) if span]
-                if framed and len(axes) == 1 and type(atom) is not Literal and atom in given:
+                if type(atom) is Literal or atom not in given:
+                    continue
+                if framed and len(axes := [axis for axis, span in enumerate(spans) if span]) == 1:
                     given.remove(atom)
                     (axis,), shape = axes, shape_of(atom)
                     key = framed.statement, at, shape[:axis], shape[axis + 1 :]
@@ -125,10 +135,12 @@ class _PaddedEmitter:
                 self._join(pieces, axis)
 
     def _join(self, pieces: list[Var], axis: int) -> None:
+        # The last windows need room. XLA would fuse a `pad` into their gather, and test every element.
+        parts = [*pieces, max(pieces, key=size_of)]
         shape = list(shape_of(pieces[0]))
-        shape[axis] = sum(shape_of(piece)[axis] for piece in pieces)
-        whole = self.out.add(P.concatenate, pieces, self.out.like(pieces[0], shape), dimension=axis)
-        held = [Embedded(pieces[at], whole, tuple(starts)) for at, starts in parts_of(self.out.eqns[0])]
+        shape[axis] = sum(shape_of(piece)[axis] for piece in parts)
+        whole = self.out.add(P.concatenate, parts, self.out.like(pieces[0], shape), dimension=axis)
+        held = [Embedded(parts[at], whole, tuple(starts)) for at, starts in parts_of(self.out.eqns[0])[:-1]]
         self.joined.update(zip(pieces, held))
         self._step(None, list(map(Embedded.exactly, pieces)), held)
 
@@ -245,37 +257,73 @@ class _PaddedEmitter:
         if array.aval.shape == shape and not any(by):
             return array
         key = self.role, array.aval.shape, shape
-        margins = self.margins.get(key) or self.margins.setdefault(key, [[0, 0] for _ in shape])
-        for margin, start, size, length in zip(margins, by, shape, array.aval.shape):
-            margin[:] = max(margin[0], -start), max(margin[1], start + size - length)
+        windows = self.windows.get(key) or self.windows.setdefault(
+            key, _Windows(array, [[0, 0] for _ in shape])
+        )
+        if windows.array is not array:
+            windows.array = None
+        for margin, start, size, length in zip(windows.margins, by, shape, array.aval.shape):
+            if -start > margin[0] or start + size - length > margin[1]:
+                margin[:] = max(margin[0], -start), max(margin[1], start + size - length)
         self.out.eqns.append(
-            shift := _Shift(array, by, self.out.like(array, shape), margins, self.out.beside)
+            shift := _Shift(array, by, self.out.like(array, shape), windows, self.out.beside)
         )
         return shift.result
 
     def finish(self) -> list[PaddedStep | JaxprEqn]:
-        for step in self.steps:
-            if isinstance(step, PaddedStep) and any(type(eqn) is _Shift for eqn in step.eqns):
-                self.out.eqns = []
+        steps, self.steps = self.steps, []
+        for step in steps:
+            if isinstance(step, PaddedStep) and _Shift in map(type, step.eqns):
+                if len(step.operands) == len(step.eqns) == 1:
+                    self._extend_once(step)
                 for eqn in step.eqns:
                     self._write_shift(eqn) if type(eqn) is _Shift else self.out.eqns.append(eqn)
-                step.eqns[:] = self.out.eqns
+                step.eqns[:], self.out.eqns = self.out.eqns, []
+            self.steps.append(step)
         return self.steps
+
+    def _extend_once(self, step: PaddedStep) -> None:
+        """Let a window be cut from a copy with margins, which the statement's other windows share."""
+        (held,), (shift,) = step.operands, step.eqns
+        loose = list(map(any, shift.windows.margins))
+        # Along an axis that needs no margins, a copy would keep more than the windows do.
+        sides = zip(loose, (array := shift.array).aval.shape, shape_of(shift.result))
+        if (
+            array is not shift.windows.array
+            or not any(loose)
+            or not all(own or old == new for own, old, new in sides)
+        ):
+            return
+        lows = [low for low, _ in shift.windows.margins]
+        if (key := (id(held.value), id(shift.windows))) not in self.copies:
+            self.out.beside = shift.beside
+            copy = self._extended(array, shift.windows.margins)
+            self.copies[key] = Embedded(held.value, copy, tuple(map(operator.add, held.offsets, lows)))
+            self._step(None, [held], [self.copies[key]])
+        step.operands[0] = self.copies[key]
+        self.out.beside = shift.beside
+        by = list(map(operator.add, shift.by, lows))
+        self.out.slice(self.copies[key].array, by, shape_of(shift.result), shift.result)
+        step.eqns.clear()
+
+    def _extended(self, array: Any, margins: list[list[int]], result: Var | None = None) -> Var:
+        shape = tuple([size + low + high for size, (low, high) in zip(array.aval.shape, margins)])
+        fill = self.out.number(filler(array.aval.dtype), array.aval.dtype)
+        result = result if result and shape_of(result) == shape else None
+        return self.out.pad(array, fill, [low for low, _ in margins], shape, result)
 
     def _write_shift(self, shift: _Shift) -> None:
         """One slice, if every window of the statement is in range. If not, the array is extended first."""
         out, array, by, shape = self.out, shift.array, shift.by, shape_of(shift.result)
-        out.beside, loose = shift.beside, list(map(any, shift.margins))
+        out.beside, margins = shift.beside, shift.windows.margins
+        loose = list(map(any, margins))
         if any(loose):
             sizes = tuple(
                 [old if is_loose else new for is_loose, old, new in zip(loose, array.aval.shape, shape)]
             )
             if sizes != array.aval.shape:
                 array = out.slice(array, [0 if is_loose else at for is_loose, at in zip(loose, by)], sizes)
-            lows = [low for low, _ in shift.margins]
-            extended = tuple([size + sum(margin) for size, margin in zip(sizes, shift.margins)])
-            fill = out.number(filler(array.aval.dtype), array.aval.dtype)
-            array = out.pad(array, fill, lows, extended, shift.result if extended == shape else None)
-            by = [at + low if is_loose else 0 for is_loose, at, low in zip(loose, by, lows)]
+            array = self._extended(array, margins, shift.result)
+            by = [at + low if is_loose else 0 for is_loose, at, (low, _) in zip(loose, by, margins)]
         if array is not shift.result:
             out.slice(array, by, shape, shift.result)

@@ -31,13 +31,13 @@ _PROMISES = "unique_indices", "indices_are_sorted"  # they hold within a group o
 _LONGEST_SUM = 4096  # terms. A segment sum adds them one by one, which rounds worse than a reduction does
 
 
-class Joined(NamedTuple):
+class JoinedGroups(NamedTuple):
     steps: list[JoinedStep | JaxprEqn]
     tables: dict[Var, np.ndarray]  # new constants: the group of each row
 
 
 @dataclass(eq=False)
-class _Batch:
+class _GroupBatch:
     """One equation for each group."""
 
     members: list[JaxprEqn]
@@ -48,7 +48,7 @@ class _NotGroups(Exception):
     pass
 
 
-def join_groups(jaxpr: ClosedJaxpr, frames: Frames) -> Joined | None:
+def join_groups(jaxpr: ClosedJaxpr, frames: Frames) -> JoinedGroups | None:
     """None unless all that is ragged can be joined, and none of it is needed apart."""
     statements = dict.fromkeys([framed.statement for framed in frames.framed.values()])
     if jaxpr.effects or not all(map(_may_join, statements)):
@@ -61,7 +61,7 @@ def join_groups(jaxpr: ClosedJaxpr, frames: Frames) -> Joined | None:
         joiner.need(jaxpr.jaxpr.outvars)
     except _NotGroups:
         return None
-    return Joined(joiner.steps, dict(joiner.tables.values()))
+    return JoinedGroups(joiner.steps, dict(joiner.tables.values()))
 
 
 def _row_axes(statement: RaggedStatement) -> list[int | None]:
@@ -104,7 +104,7 @@ def _abut(blocks: Sequence[JaxprEqn], axis: Any) -> bool:
     return True
 
 
-def _batches(frames: Frames, eqns: Sequence[JaxprEqn]) -> list[_Batch]:
+def _batches(frames: Frames, eqns: Sequence[JaxprEqn]) -> list[_GroupBatch]:
     """Each has its groups in the order in which they first appear."""
     ragged = [(eqn, frames.framed[id(eqn)]) for eqn in eqns if id(eqn) in frames.framed]
     readers: dict[int, AxisSpan] = {}
@@ -129,14 +129,14 @@ def _batches(frames: Frames, eqns: Sequence[JaxprEqn]) -> list[_Batch]:
         key = statement, _without_rows(eqn, axes)
         turns[key, rank] += 1
         found[statement, key, turns[key, rank]][rank] = eqn
-    return [_Batch([own[rank] for rank in sorted(own)], axes_of[key[0]]) for key, own in found.items()]
+    return [_GroupBatch([own[rank] for rank in sorted(own)], axes_of[key[0]]) for key, own in found.items()]
 
 
-def _batches_between(batches: Sequence[_Batch], eqns: Sequence[JaxprEqn]) -> list[_Batch]:
+def _batches_between(batches: Sequence[_GroupBatch], eqns: Sequence[JaxprEqn]) -> list[_GroupBatch]:
     """What every group does with its own reductions. Apart, these equations would be too few to roll."""
     ragged = {id(eqn) for batch in batches for eqn in batch.members}
     # For a value of one group: the batch that it stems from, the group's place in that, and how it is made.
-    origins: dict[int, tuple[_Batch, int, Hashable]] = {
+    origins: dict[int, tuple[_GroupBatch, int, Hashable]] = {
         id(eqn.outvars[0]): (batch, rank, batch)
         for batch in batches
         if batch.axes[-1] is None
@@ -155,7 +155,7 @@ def _batches_between(batches: Sequence[_Batch], eqns: Sequence[JaxprEqn]) -> lis
         (members := found.setdefault((key, turns[key, rank]), {}))[rank] = eqn
         origins[id(eqn.outvars[0])] = source, rank, id(members)
     return [
-        _Batch([own[rank] for rank in sorted(own)], [None] * (len(own[0].invars) + 1))
+        _GroupBatch([own[rank] for rank in sorted(own)], [None] * (len(own[0].invars) + 1))
         for own in found.values()
         if 0 in own and len(own) == len(origins[id(own[0].outvars[0])][0].members)
     ]
@@ -188,10 +188,10 @@ def _params(eqn: JaxprEqn, axis: int | None, rows: int) -> dict[str, Any]:
     }
 
 
-def _in_order(eqns: Sequence[JaxprEqn], batches: Sequence[_Batch]) -> list[_Batch | JaxprEqn]:
+def _in_order(eqns: Sequence[JaxprEqn], batches: Sequence[_GroupBatch]) -> list[_GroupBatch | JaxprEqn]:
     """As traced, except that what needs a batch waits for it. What is in a cycle is left out."""
     position = {id(eqn): at for at, eqn in enumerate(eqns)}
-    steps: dict[int, _Batch | JaxprEqn] = dict(enumerate(eqns))
+    steps: dict[int, _GroupBatch | JaxprEqn] = dict(enumerate(eqns))
     for batch in batches:
         first = position[id(batch.members[0])]
         for eqn in batch.members:
@@ -233,8 +233,8 @@ class _Joiner:
                 self.steps.append(JoinedStep((), unstack))
                 self.there.update(unstack.outvars)
 
-    def add(self, step: _Batch | JaxprEqn) -> None:
-        if not isinstance(step, _Batch):
+    def add(self, step: _GroupBatch | JaxprEqn) -> None:
+        if not isinstance(step, _GroupBatch):
             self.need(step.invars)
             self.there.update(step.outvars)
             self.steps.append(step)
@@ -302,16 +302,16 @@ class _Joiner:
         self.there.add(self.out.write(array, update, parts_of(members[0])[0][1], result))
         self._step(members)
 
-    def _operands(self, batch: _Batch) -> Any:
+    def _operands(self, batch: _GroupBatch) -> Any:
         return zip(*map(self._operand, zip(*[eqn.invars for eqn in batch.members]), batch.axes))
 
-    def _map(self, batch: _Batch) -> None:
+    def _map(self, batch: _GroupBatch) -> None:
         (first, *_), (operands, axes) = batch.members, self._operands(batch)
         result = self.out.like(first.outvars[0], (len(batch.members), *shape_of(first.outvars[0])))
         self.out.add(over_groups_p, operands, result, row=(first.primitive, first.params), axes=(*axes, EACH))
         self._made(batch.members, None, result)
 
-    def _compute(self, batch: _Batch, sizes: tuple[int, ...]) -> None:
+    def _compute(self, batch: _GroupBatch, sizes: tuple[int, ...]) -> None:
         (first, *_), axis, rows = batch.members, batch.axes[-1], sum(sizes)
         operands, axes = self._operands(batch)
         (var,), is_sum = first.outvars, axis is None and first.primitive in (P.reduce_sum, P.dot_general)

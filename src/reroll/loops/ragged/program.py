@@ -1,5 +1,6 @@
 """The padded steps as JAX's own equations."""
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,14 +12,16 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import closed_call_p
 
 from reroll import _jax
+from reroll.ir.flat import aval_of, read, size_of, variables
 from reroll.ir.primitives import P
 from reroll.ir.splice import SETTLED, avals_of, bind, traced_for
 from reroll.loops.ragged.equations import converts_flags
-from reroll.loops.ragged.groups import Joined
+from reroll.loops.ragged.groups import JoinedGroups
 from reroll.verify.padding import PaddedStep
 from reroll.verify.pictures import select_box, select_box_p
 from reroll.verify.segments import JoinedStep, over_groups, over_groups_p, over_rows, over_rows_p
 
+_WORTH_A_KERNEL = 1 << 16  # elements
 _MAPS: dict[Any, Callable[..., Any]] = {over_rows_p: over_rows, over_groups_p: over_groups}
 
 
@@ -35,6 +38,10 @@ def as_program(
             bodies[key] = _body(eqn, fn)
         return _as_call(eqn, bodies[key])
 
+    cut = collections.Counter[int]()  # the elements in the windows of each array
+    for step in steps:
+        if isinstance(step, PaddedStep) and len(step.eqns) == 1 and step.eqns[0].primitive is P.slice:
+            cut[id(step.operands[0].array)] += size_of(step.results[0].array)
     for step in steps:
         if not isinstance(step, PaddedStep):
             eqns.append(step)
@@ -48,6 +55,9 @@ def as_program(
                 eqn = as_call(eqn, _with_flags_hidden)
             elif is_masked and platform == "cpu" and _sums_along_rows(eqn):
                 eqn = as_call(eqn, _row_sums)
+            elif eqn.primitive is P.pad and platform == "cpu" and not step.traced:
+                is_read_often = cut[id(eqn.outvars[0])] > max(_WORTH_A_KERNEL, size_of(eqn.outvars[0]))
+                eqn = as_call(eqn, _stored) if is_read_often else eqn
             eqns.append(eqn)
     outvars = list(results)
     for at, (array, aval) in enumerate(zip(results, jaxpr.out_avals)):
@@ -58,19 +68,22 @@ def as_program(
     return ClosedJaxpr(jaxpr.jaxpr.replace(eqns=eqns, outvars=outvars), jaxpr.consts)
 
 
-def as_joined_program(jaxpr: ClosedJaxpr, joined: Joined) -> ClosedJaxpr:
-    eqns: list[JaxprEqn] = []
+def as_joined_program(jaxpr: ClosedJaxpr, joined: JoinedGroups) -> ClosedJaxpr:
+    eqns, tables = list[JaxprEqn](), dict(joined.tables)
     for step in joined.steps:
         if not isinstance(step, JoinedStep):
             eqns.append(step)
+        elif step.eqn.primitive is P.stack and not variables(step.eqn.invars):
+            (table,) = step.eqn.outvars
+            tables[table] = np.array(read({}, step.eqn.invars), aval_of(table).dtype)
         elif (eqn := step.eqn).primitive in _MAPS:
             eqns.append(_as_call(eqn, _body(eqn, _mapped)))
         else:
             eqns.append(_as_call(eqn, _body(eqn, _with_flags_hidden)) if converts_flags(eqn) else eqn)
-    constvars = [*jaxpr.jaxpr.constvars, *joined.tables]
+    constvars = [*jaxpr.jaxpr.constvars, *tables]
     old = jaxpr.jaxpr
     new = Jaxpr(constvars, old.invars, old.outvars, eqns, old.effects, old.debug_info)
-    return ClosedJaxpr(new, [*jaxpr.consts, *joined.tables.values()])
+    return ClosedJaxpr(new, [*jaxpr.consts, *tables.values()])
 
 
 def _body(eqn: JaxprEqn, fn: Callable[..., Any]) -> ClosedJaxpr:
@@ -88,6 +101,11 @@ def _mapped(eqn: JaxprEqn, *operands: Any) -> Any:
 
 def _masked(eqn: JaxprEqn, *operands: Any) -> Any:
     return select_box(*operands, **eqn.params)
+
+
+def _stored(eqn: JaxprEqn, *operands: Any) -> Any:
+    """XLA would fuse a `pad` into the gather of its windows, and test the position of every element."""
+    return lax.optimization_barrier(bind(eqn, operands)[0])
 
 
 def _with_flags_hidden(eqn: JaxprEqn, *operands: Any) -> Any:

@@ -105,7 +105,7 @@ def _best_trial(
             return PaddingLoses(waste, slowdown), None
         steps, results = emit_padded(jaxpr, frames)
         program = as_program(jaxpr, steps, results, job.target.platform)
-        planned = plan_padded(program, model, job)
+        planned = plan_padded(program, baseline, job)
         estimate = estimate_padding(planned, baseline, {id(step) for step in steps})
         if debugging():
             print(f"{buckets} buckets: {estimate}", file=sys.stderr)
