@@ -48,8 +48,9 @@ def plan_padded(padded: ClosedJaxpr, baseline: "Baseline", job: Job) -> Planned:
     interner, remarks, model = Interner(), SiteRemarks(), baseline.model
     if baseline.only_copies:
         # A gather that fills a table fuses with the filling, and needs no room of its own.
-        table = max(_sized(eqn.outvars[0]).nbytes for eqn in baseline.eqns)
-        model = replace(model, costs=replace(model.costs, batch_bytes=max(model.costs.batch_bytes, table)))
+        table, costs = max(_sized(eqn.outvars[0]).nbytes for eqn in baseline.eqns), model.costs
+        room = {"batch_bytes": max(costs.batch_bytes, table), "block_bytes": max(costs.block_bytes, table)}
+        model = replace(model, costs=replace(costs, **room))
     graph, constants = read_graph(padded, interner)
     steps = plan_graph(graph, model, job.options.reorder_sums, remarks)
     return Planned(graph, constants, steps, remarks, interner)
@@ -142,22 +143,21 @@ def estimate_padding(planned: Planned, baseline: Baseline, unchanged: set[int]) 
             compiling += graph.ops[step].cost.equations * costs.compile_equation
             compiling += 2 * graph.ops[step].cost.kernels * costs.compile_kernel
             running += costs.seconds(graph.ops[step].cost, looped=runs > 1) + costs.unrolled_equation
-        else:
-            seconds = as_rolled(graph, step, model)
-            is_scan = isinstance(step, Loop) and not step.batched
-            compiling += seconds.compiling
-            if baseline.only_copies and not is_scan:  # XLA fuses them, so only the reads touch memory
-                reads = [graph.ops[node] for node in nodes if type(graph.ops[node]) is Read]
-                running += sum(op.cost.largest for op in reads) * costs.copied_byte / 2
-            else:
-                running += seconds.running
-            held, rolled = held + _bytes_stacked(graph, step), rolled + len(nodes)
-            if isinstance(step, Batch) or (isinstance(step, Loop) and step.batched):
-                ops = [graph.ops[node] for node in nodes]
-                once = OpCost.total([op.cost for op in dict.fromkeys(ops)])
-                launching += _launching(OpCost.total([op.cost for op in ops]), model)
-                running += _launching(once, model)
-                compiling += 2 * once.kernels * costs.compile_kernel  # each bucket has kernels of its own
+            continue
+        seconds, ops = as_rolled(graph, step, model), [graph.ops[node] for node in nodes]
+        held, rolled = held + _bytes_stacked(graph, step), rolled + len(nodes)
+        compiling += seconds.compiling
+        is_batch = isinstance(step, Batch) or (isinstance(step, Loop) and step.batched)
+        if baseline.only_copies and (is_batch or not isinstance(step, Loop)):
+            # XLA fuses them all, so a window is read and never stored: half of a copy.
+            running += sum(op.cost.largest for op in ops if type(op) is Read) * costs.copied_byte / 2
+            continue
+        running += seconds.running
+        if is_batch:  # it spares the launches of its members, but each bucket has kernels of its own
+            once = OpCost.total([op.cost for op in dict.fromkeys(ops)])
+            launching += _launching(OpCost.total([op.cost for op in ops]), model)
+            running += _launching(once, model)
+            compiling += 2 * once.kernels * costs.compile_kernel
     traced, base = baseline.compiling(beside), baseline.running(beside) + launching
     saved = traced - compiling if rolled > unrolled else 0  # equal shapes alone spare XLA nothing
     return PaddingEstimate(traced, saved, base + costs.call / runs, running - base, held)
