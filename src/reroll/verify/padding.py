@@ -17,6 +17,7 @@ from jax.lax import GatherScatterMode
 
 from reroll._jax.primitives import P
 from reroll.errors import CheckError
+from reroll.verify.pending import postponable
 from reroll.verify.pictures import (
     COPIES,
     Picture,
@@ -52,6 +53,7 @@ class PaddedStep(NamedTuple):
     results: list[Embedded]
 
 
+@postponable
 def verify_padding(
     traced: ClosedJaxpr, steps: Sequence[PaddedStep | JaxprEqn], results: Sequence[Any]
 ) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from reroll._jax.primitives import P
+from reroll.verify.pending import postponable
 from reroll.verify.pictures import (
     COPIES,
     Picture,
@@ -35,6 +36,7 @@ _UPDATES = {
 }
 
 
+@postponable
 def verify_respelling(traced: ClosedJaxpr, spelled: ClosedJaxpr) -> None:
     """Raise `CheckError` unless each variable that both programs have is the same array in both."""
     ours, theirs = set(map(id, spelled.eqns)), set(map(id, traced.eqns))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import ClosedJaxpr
 
 from reroll._jax.primitives import P
+from reroll.verify.pending import postponable
 from reroll.verify.pictures import has_same_elements, require, require_same_ends
 
 
@@ -15,6 +16,7 @@ class _RowLayout(NamedTuple):
     terms: tuple[Hashable, ...]
 
 
+@postponable
 def verify_row_sums(traced: ClosedJaxpr, summed: ClosedJaxpr, axes: Mapping[int, int]) -> None:
     """Raise `CheckError` unless each variable that both programs have is the same array in both.
 

@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
 from reroll._jax.primitives import P
 from reroll.verify.padding import lined_up
+from reroll.verify.pending import postponable
 from reroll.verify.pictures import require, source_of
 from reroll.verify.rules import HARMLESS
 
@@ -66,6 +67,7 @@ class JoinedStep(NamedTuple):
     eqn: JaxprEqn
 
 
+@postponable
 def verify_joining(
     traced: ClosedJaxpr, steps: Sequence[JoinedStep | JaxprEqn], tables: dict[Any, Any]
 ) -> None:
