@@ -18,6 +18,7 @@ import reroll
 from reroll import pipeline
 from reroll.errors import RewriteWarning
 from reroll.ir.bodies import count_equations, distinct_equations
+from reroll.lowering import install_hooks
 from reroll.options import Job, Options, Target
 from reroll.tape import emit
 from reroll.tape.model import unrolled
@@ -411,6 +412,7 @@ def test_calls_that_may_share_work_are_unrolled_for_run_time(optimize, calls, sc
 
 
 def test_a_tape_that_is_run_eagerly_is_a_loop():
+    install_hooks()  # as whatever captured the loop would have
     fn = recurrence([(0, 100_000)])
     assert_same(fn(run, numbers(3)), [lax.fori_loop(0, 100_000, lambda _, x: jnp.sin(x), numbers(3))])
 
