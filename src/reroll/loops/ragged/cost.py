@@ -48,9 +48,10 @@ def plan_padded(padded: ClosedJaxpr, baseline: "Baseline", job: Job) -> Planned:
     interner, remarks, model = Interner(), SiteRemarks(), baseline.model
     if baseline.only_copies:
         # A gather that fills a table fuses with the filling, and needs no room of its own.
+        # The loop pass would charge for storing it, so the run time is left to `judge`.
         table, costs = max(_sized(eqn.outvars[0]).nbytes for eqn in baseline.eqns), model.costs
         room = {"batch_bytes": max(costs.batch_bytes, table), "block_bytes": max(costs.block_bytes, table)}
-        model = replace(model, costs=replace(costs, **room))
+        model = replace(model, costs=replace(costs, **room), optimize="compile")
     graph, constants = read_graph(padded, interner)
     steps = plan_graph(graph, model, job.options.reorder_sums, remarks)
     return Planned(graph, constants, steps, remarks, interner)
