@@ -200,9 +200,10 @@ def test_a_big_table_is_filled_by_one_gather_from_one_copy():
     flat, expected = np.arange(600_000, dtype=np.float32), np.zeros((24, 48_000), np.float32)
     for i, row in enumerate(np.split(flat, [1000 * i * (i + 1) for i in range(1, 24)])):
         expected[i, -len(row) :] = row
-    names = primitives(rolled_jaxpr(fn, flat))
+    names = primitives(rolled_jaxpr(fn, flat, optimize="compile"))
     assert "scan" not in names and "optimization_barrier" in names and names.count("pad") == 1
-    assert_same(reroll.jit(fn, cache=False)(flat), expected, tolerance=0)
+    assert_same(reroll.jit(fn, optimize="compile", cache=False)(flat), expected, tolerance=0)
+    assert "it would run about" in only_loop(fn, flat).reason  # so few writes are quick as traced
 
 
 def test_groups_that_cannot_be_joined_get_one_size_if_that_is_no_slower():

@@ -127,7 +127,9 @@ class Baseline:
         return slowdown if slowdown > SLOWEST and self.compiling(self._other_parts) <= LONG_COMPILE else None
 
 
-def estimate_padding(planned: Planned, baseline: Baseline, unchanged: set[int]) -> PaddingEstimate:
+def estimate_padding(
+    planned: Planned, baseline: Baseline, unchanged: set[int], buckets: int
+) -> PaddingEstimate:
     """`unchanged` has the ids of the equations that are as they were."""
     graph, model = planned.graph, baseline.model
     costs, runs, beside = model.costs, model.runs, list[OpCost]()
@@ -154,11 +156,11 @@ def estimate_padding(planned: Planned, baseline: Baseline, unchanged: set[int]) 
             running += sum(op.cost.largest for op in ops if type(op) is Read) * costs.copied_byte / 2
             continue
         running += seconds.running
-        if is_batch:  # it spares the launches of its members, but each bucket has kernels of its own
+        if is_batch:  # it spares the launches of its members, but each further bucket has kernels of its own
             once = OpCost.total([op.cost for op in dict.fromkeys(ops)])
             launching += _launching(OpCost.total([op.cost for op in ops]), model)
             running += _launching(once, model)
-            compiling += 2 * once.kernels * costs.compile_kernel
+            compiling += 2 * once.kernels * costs.compile_kernel * (buckets - 1) / buckets
     traced, base = baseline.compiling(beside), baseline.running(beside) + launching
     saved = traced - compiling if rolled > unrolled else 0  # equal shapes alone spare XLA nothing
     return PaddingEstimate(traced, saved, base + costs.call / runs, running - base, held)

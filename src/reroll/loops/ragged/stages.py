@@ -106,7 +106,7 @@ def _best_trial(
         steps, results = emit_padded(jaxpr, frames)
         program = as_program(jaxpr, steps, results, job.target.platform)
         planned = plan_padded(program, baseline, job)
-        estimate = estimate_padding(planned, baseline, {id(step) for step in steps})
+        estimate = estimate_padding(planned, baseline, {id(step) for step in steps}, buckets)
         if debugging():
             print(f"{buckets} buckets: {estimate}", file=sys.stderr)
         return judge(estimate, Padded(waste, buckets), model), _PaddingTrial(program, steps, results, planned)
