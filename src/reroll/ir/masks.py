@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import closed_call_p
 
@@ -79,11 +80,9 @@ class Masks:
 
         def select(*operands: Any) -> list[Any]:
             if eqn.primitive is P.dot_general:
-                return bind(
-                    eqn, [jnp.where(operands[at or 0] == 0, jnp.zeros((), x.dtype), x) for x in operands]
-                )
+                return bind(eqn, [_zeroed(operands[at or 0], x) for x in operands])
             (result,) = bind(eqn, operands)
-            return [jnp.where(operands[at or 0] == 0, jnp.zeros((), result.dtype), result)]
+            return [_zeroed(operands[at or 0], result)]
 
         if (key := (at, eqn.primitive, *eqn.params.items(), eqn.ctx, *avals_of(eqn))) not in self._selects:
             self._selects[key] = traced_for(eqn, select)
@@ -180,6 +179,11 @@ class _Reshapes:
         if self._converted_as.get(mask, mask.aval.shape) == mask.aval.shape or type(other) is Literal:
             return False
         return other in self._sources and self._sources[mask].isdisjoint(self._sources[other])
+
+
+def _zeroed(mask: Any, array: Any) -> Any:
+    """JAX would cache the trace of a `jnp.where` with this line of the user's, and reuse it for others."""
+    return lax.select(jnp.broadcast_to(mask == 0, array.shape), jnp.zeros(array.shape, array.dtype), array)
 
 
 def _is_inner_product(eqn: JaxprEqn) -> bool:
