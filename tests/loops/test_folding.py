@@ -82,6 +82,7 @@ def test_a_mask_removes_the_nans_that_it_removes_unrolled(name):
         (lambda x, flags: jnp.sin(x) * flags.astype(float).ravel(), False),
         (lambda x, flags: x.reshape(3, 2) * (x < 9).astype(float).reshape(3, 2), True),
         (lambda x, flags: x * flags.ravel(), True),
+        (lambda x, flags: x.reshape(2, 3) * flags.ravel().astype(float).reshape(2, 3), True),
     ],
 )
 def test_a_reshape_between_the_conversion_and_the_product_may_keep_the_nan(term, removes):
@@ -97,6 +98,28 @@ def test_a_reshape_between_the_conversion_and_the_product_may_keep_the_nan(term,
     assert "while" in ours.lower(*args).as_text()
     assert np.isfinite(expected).all() == removes
     assert_same(ours(*args), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "term"),
+    [
+        ((12,), lambda x, flags: x.reshape(2, 6)[:1] * flags.astype(float)[None]),
+        ((), lambda x, flags: x * jnp.ones((1, 6)) * flags.astype(float)[None]),
+    ],
+    ids=["cut", "broadcast"],
+)
+def test_a_reshape_that_xla_removes_does_not_keep_the_nan(shape, term):
+    def fn(xs, masks):
+        h = jnp.zeros(6)
+        for x, flags in zip(xs, masks):
+            h = jnp.tanh(h + term(x, flags).ravel())
+        return h
+
+    args = [np.full(shape, np.nan, np.float32)] * 20, [np.zeros(6, bool)] * 20
+    ours = reroll.jit(fn, optimize="compile")
+    assert "while" in ours.lower(*args).as_text()
+    assert not jax.jit(fn)(*args).any()
+    assert not ours(*args).any()
 
 
 def test_a_mask_may_come_from_a_caller_that_did_not_ask_for_reroll():

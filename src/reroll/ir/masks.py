@@ -163,22 +163,30 @@ class _Reshapes:
 
     def read(self, eqn: JaxprEqn, arrays: list[Any], masks: set[Var]) -> None:
         """`arrays` are its operands, less the constants and broadcasts, which take any shape."""
-        if not (known := [self._sources[array] for array in arrays if array in self._sources]):
+        if not (known := [array for array in arrays if array in self._sources]):
             return
-        source, results = arrays[0], list[Any](eqn.outvars)
+        source, results = known[0], list[Any](eqn.outvars)
         if eqn.primitive in _SEEN_THROUGH and size_of(source) == size_of(results[0]):
-            self._sources[results[0]] = known[0]
+            self._sources[results[0]] = self._sources[source]
             if source in masks:
                 self._converted_as[results[0]] = self._converted_as.get(source, source.aval.shape)
         elif eqn.primitive in _CUTS - {P.unstack}:
-            self._sources.update((result, {result.aval.shape}) for result in results)
+            # XLA may cut a reshaped array before it reshapes it.
+            if self._sources[source] == {source.aval.shape} and source is eqn.invars[0]:
+                self._sources.update((result, {result.aval.shape}) for result in results)
         elif facts_of(eqn).elementwise:
-            self._sources[results[0]] = {results[0].aval.shape, *known[0].intersection(*known)}
+            # An operand that is smaller than the result is a broadcast too.
+            full = [self._sources[array] for array in known if size_of(array) == size_of(results[0])]
+            if full:
+                self._sources[results[0]] = {results[0].aval.shape, *set.intersection(*full)}
 
     def hide(self, mask: Any, other: Any) -> bool:
         if self._converted_as.get(mask, mask.aval.shape) == mask.aval.shape or type(other) is Literal:
             return False
-        return other in self._sources and self._sources[mask].isdisjoint(self._sources[other])
+        # Reshapes that lead back to a shape cancel out, whatever the other operand is.
+        return other in self._sources and self._sources[mask].isdisjoint(
+            {mask.aval.shape, *self._sources[other]}
+        )
 
 
 def _zeroed(mask: Any, array: Any) -> Any:
