@@ -161,14 +161,15 @@ def _rewritten(
 
     known = _rewrites.setdefault(jaxpr, {})
     earlier = known.get((options, target))
-    if earlier is None or not earlier.checks.all_pass():
-        checks = PendingChecks()
-        with _announced(name), postponing(checks if postpones and earlier is None else None):
-            traced = lowering.as_lowered(copy)
-            program, remarks = rewrite_marked(traced, options, target, reports=bool(observers))
-        changed = None if program is traced else _jax.with_signature_of(program, jaxpr)
-        known[options, target] = _Rewritten(changed, remarks if observers else (), checks)
-    return known[options, target]
+    if earlier is not None and earlier.checks.all_pass():
+        return earlier
+    checks = PendingChecks()
+    with _announced(name), postponing(checks if postpones and earlier is None else None):
+        traced = lowering.as_lowered(copy)
+        program, remarks = rewrite_marked(traced, options, target, reports=bool(observers))
+    changed = None if program is traced else _jax.with_signature_of(program, jaxpr)
+    known[options, target] = made = _Rewritten(changed, remarks if observers else (), checks)
+    return made  # and not what another thread has put there since, whose checks may be pending
 
 
 @contextlib.contextmanager
