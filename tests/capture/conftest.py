@@ -1,6 +1,6 @@
 import pytest
 
-from reroll.capture import aftermath, attempt, interpreter, sites
+from reroll.capture import aftermath, attempt, interpreter, loops, sites
 
 
 @pytest.fixture
@@ -11,4 +11,5 @@ def eagerly(monkeypatch):
     monkeypatch.setattr(attempt, "FEWEST_STEPS", 1)
     monkeypatch.setattr(attempt, "FEWEST_EQUATIONS", 1)
     monkeypatch.setattr(interpreter, "_FEWEST_TRIPS", 4)
+    monkeypatch.setattr(loops, "_FEWEST_SIZES", 8)
     monkeypatch.setattr(aftermath, "_MOST_ODD", 2)

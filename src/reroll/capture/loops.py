@@ -14,6 +14,7 @@ from reroll.capture.values import Host
 ENDLESS = 1 << 62  # the trips of a `while`
 _GUESSED_TRIPS = 10_000
 _FEWEST_PATHS, _MOST_PATHS, _TRIPS_FOR_A_PATH = 8, 48, 12
+_FEWEST_SIZES, _TRIPS_FOR_A_SIZE = 3, 64  # the same, while each iteration brings arrays of a new size
 _PATIENCE = 1000  # iterations without any equation
 
 
@@ -63,6 +64,7 @@ class LoopRunner:
     _paths: list[_Compiled] = field(default_factory=list)
     _fitting: dict[Shapes, list[tuple[_Compiled, Shapes]]] = field(default_factory=dict)
     _slots: dict[tuple[int, int], str] = field(default_factory=dict)
+    _sizes: set[frozenset[Any]] = field(default_factory=set)  # the shapes of each path's arrays
 
     def __post_init__(self) -> None:
         self._counter = self.rec.new_name("k")
@@ -107,9 +109,7 @@ class LoopRunner:
             stop = trips if has_equations else min(trips, _PATIENCE)
             done, flow, shapes = self._advance(shapes, done, stop)
             if done < stop and flow is Flow.NEXT:
-                if len(self._paths) >= min(
-                    max(self.rec.trips // _TRIPS_FOR_A_PATH, _FEWEST_PATHS), _MOST_PATHS
-                ):
+                if len(self._paths) >= self._most_paths(done):
                     self.rec.blame([each.source for each in self._paths])
                     raise Refusal(Obstacle.PATHS)
                 path = self._interpret(shapes, done)
@@ -117,6 +117,12 @@ class LoopRunner:
                 done, flow, shapes = done + 1, path.flow, _after(path, shapes)
         self.rec.trips, self.trips = outer_trips, done - (flow is Flow.DONE)
         return flow, shapes
+
+    def _most_paths(self, done: int) -> int:
+        """A path costs a few iterations' tracing, all in vain if the sizes never settle."""
+        if done == len(self._paths) == len(self._sizes):
+            return min(max(self.rec.trips // _TRIPS_FOR_A_SIZE, _FEWEST_SIZES), _MOST_PATHS)
+        return min(max(self.rec.trips // _TRIPS_FOR_A_PATH, _FEWEST_PATHS), _MOST_PATHS)
 
     def _replay(self, shapes: Shapes, trips: int) -> tuple[Flow, Shapes] | None:
         done, flow, shapes = self._advance(shapes, 0, trips)
@@ -160,6 +166,7 @@ class LoopRunner:
     def _interpret(self, shapes: Shapes, number: int) -> _Compiled:
         rec, reads = self.rec, dict[int, Structure]()
         rec.path = path = BodyPath(self.key, self.variables, parent=rec.path)
+        first = len(rec.segments)
         rec.begin_segment((self.key, "body"))
         rec.names[self._counter] = number
 
@@ -182,6 +189,8 @@ class LoopRunner:
         ]
         writes, stores = self._store(changed)
         segment = rec.end_segment()
+        results = (var for own in rec.segments[first:] for eqn in own.eqns for var in eqn.outvars)
+        self._sizes.add(frozenset([getattr(var.aval, "shape", None) for var in results]))
         exec(stores, rec.names)
         rec.steps.extend((segment, 1))
         repeats = flow is Flow.NEXT and all(writes.get(at, own) is own for at, own in reads.items())
