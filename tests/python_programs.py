@@ -102,6 +102,14 @@ HEADERS = """for i in range({trips}):|for i in range({trips}):|for i in reversed
 |for i, last in zip(range({trips}), ticks):"""
 INNER = """for j in range(i):|for j in range(i + 1, 9):|for j in range(5):
 |for j, last in enumerate(xs[:6]):|for j in (1, 2):"""
+AROUND_INNER = [  # what stands before an inner loop, in it, and after it
+    ("old = x", "pass", "x, y = old, x"),
+    ("old = y", "y = x", "if i % 3: y = old"),
+    ("both = t, d", "t += 1; d = {**d, 'a': x}", "t, d = both"),
+    ("info = {'k': x}", "last = info", "info['k'] = y"),
+    ("cell = [x]", "rows.append(cell)", "if i == 7: cell[0] = y"),
+    ("line = [last]", "line.append(x)", "last = line"),
+]
 ENDINGS = """jnp.stack(out)|jnp.array(out)|sum(out)|len(out)|out[-1]|jnp.concatenate(out)
 |jnp.stack(out, axis=1)|out|out[::3]|jnp.array([[a * b for b in xs[:7, 0]] for a in xs[:{trips}, 1]])
 |sum(jnp.sin(z) for z in xs[:{trips}])|[z * k for k, z in enumerate(xs[:{trips}]) if k % 3]
@@ -158,7 +166,9 @@ class _Writer:
                 lines += [f"if {self.test(0)}:", self.block(depth + 1)]
                 lines += ["else:", self.block(depth + 1)] if self.random.random() < 0.4 else []
             elif draw < 0.22 and depth < 2:
-                lines += [self.pick(INNER), "    x = jnp.sin(x + xs[j] * j)", self.block(depth + 1)]
+                before, inside, after = self.random.choice(AROUND_INNER + [("pass",) * 3] * 4)
+                lines += [before, self.pick(INNER), f"    x = jnp.sin(x + xs[j] * j); {inside}"]
+                lines += [self.block(depth + 1), after]
             elif draw < 0.28:
                 lines.append(f"if {self.test(0)}: {self.pick(EXITS)}")
             else:

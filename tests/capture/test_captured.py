@@ -421,6 +421,38 @@ def list_read_through_an_alias(x, xs):
 
 
 @program
+def lists_that_hold_each_other(x, xs):
+    second = None
+    for _ in range(4):
+        first = [second]
+        for _ in range(4):
+            first.append(x := x + 1)
+        second = [first]
+        for _ in range(4):
+            second.append(x := x + 1)
+    return second
+
+
+@program
+def functions_whose_first_traces_jax_keeps(x, xs):
+    def scaled(z):
+        return gain * z
+
+    def step(z, _):
+        return scaled(z), None
+
+    def apply(z):
+        z = jax.checkpoint(scaled)(lax.scan(step, z, length=2)[0])
+        return saved(lax.switch(1, [jnp.sin, scaled], z))
+
+    saved, gain = jax.checkpoint(lambda z: gain + z), 0.9
+    x, gain = apply(x), 1.1
+    for _ in range(4):
+        x = apply(x)
+    return x
+
+
+@program
 def joins(x, xs):
     rows, flags = [x], []
     for i in range(N):

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import itertools
 import linecache
+import sys
+import types
 import warnings
 
 import jax
@@ -277,6 +279,55 @@ def closure_whose_trace_jax_keeps(x, xs):
         gain, scaled = 1.0, lambda z: z * gain  # noqa: B023
         x, gain = lax.cond(x[0] > 0, scaled, scaled, x), 2.0
         x = lax.cond(x[0] > 0, scaled, scaled, x)
+    return x
+
+
+@refused("WRITE", "state['z']")
+def dict_that_changes_after_an_inner_loop_has_kept_it(x, xs):
+    for _ in range(5):
+        state = {"z": x}
+        for _ in range(4):
+            best, x = state, 0.9 * x
+        state["z"] = x + 1
+        x = x + best["z"]
+    return x
+
+
+@refused("OBJECT", "{'rates': rates} | {'step': i}")
+def list_inside_a_dict_that_varies(x, xs):
+    for i in range(N):
+        rates = [1.0]
+        options = {"rates": rates} | {"step": i}
+        rates.append(2.0)
+        x = x + len(options["rates"])
+    return x
+
+
+@refused("CLOSURE", "helper(x)")
+def jitted_function_that_reads_a_variable_through_an_object(x, xs):
+    gain, options = 1.0, types.SimpleNamespace(gain=lambda: gain)
+    helper = jax.jit(lambda z, *, given=options: z * given.gain())
+    for _ in range(N):
+        gain = 2.0
+        x = helper(x)
+    return x
+
+
+@refused("CLOSURE", "helper(x)")
+def jitted_function_that_reads_a_list_through_a_module(x, xs):
+    module, name = sys.modules[compared.__module__], "LOG"
+    helper = jax.jit(lambda z: z + len(getattr(module, name)))
+    for i in range(N):
+        LOG.append(i)
+        x = helper(x)
+    return x
+
+
+@refused("OBJECT", "lax.cond(x[0] > 0, jitted, lambda z: z, x)")
+def lasting_function_beside_a_new_one(x, xs):
+    jitted = jax.jit(lambda z: z + 1)
+    for _ in range(5):
+        x = lax.cond(x[0] > 0, jitted, lambda z: z, x)
     return x
 
 

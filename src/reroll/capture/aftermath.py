@@ -77,12 +77,9 @@ class _EqualEntries:
 class _Builder:
     """Values from one binding of the tape. Pieces that were one object are one again."""
 
-    def __init__(self, rows: dict[Sink, Any], lists: Collection[Growing]) -> None:
+    def __init__(self, rows: dict[Sink, Any]) -> None:
         self._rows = {sink: iter(each) for sink, each in rows.items() if isinstance(each, list)}
         self._made: dict[int, Any] = {}
-        self._entries = {
-            id(entries): (growing, entries) for growing in lists for entries in growing.instances
-        }
 
     def value(self, shape: Structure, hosts: Any, arrays: Any) -> Any:
         return built(shape, hosts, arrays, self._part)
@@ -90,8 +87,10 @@ class _Builder:
     def _part(self, node: Any, token: Any, value: Any) -> Any:
         if type(node) is InnerList:
             if id(token) not in self._made:
+                # Rows are taken once and in order, though an item may lead back to one of these lists.
+                self._made |= {id(entries): [] for entries in node.growing.instances}
                 for entries in node.growing.instances:
-                    self._made[id(entries)] = self.items(node.growing, entries)
+                    self._made[id(entries)] += self.items(node.growing, entries)
             return self._made[id(token)]
         return self._made.setdefault(id(token), value) if type(token) is object else token
 
@@ -160,7 +159,7 @@ class Aftermath:
 
     def _bind(self, dense: Collection[Sink]) -> tuple[dict[Register, Any], dict[Sink, Any], _Builder]:
         registers, rows = self._assembly.bind(dense, self._region.place, self._loop.trips)
-        return registers, rows, _Builder(rows, self._loop.state.growing.values())
+        return registers, rows, _Builder(rows)
 
     def commit(self) -> dict[str, Any]:
         """Bind the tape, extend the lists, and return the variables."""

@@ -2,7 +2,6 @@
 
 import ast
 import sys
-from collections.abc import Iterable
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -19,7 +18,7 @@ from reroll.capture.hooks import EXHAUSTED, RESULT, LoopSyntax, comprehension_of
 from reroll.capture.interpreter import Interpreter
 from reroll.capture.iterables import FEWEST_STEPS, Lazy
 from reroll.capture.loops import ENDLESS, Flow, LoopRunner, Shapes
-from reroll.capture.reach import reachable
+from reroll.capture.reach import all_readable
 from reroll.capture.remarks import LoopRemarks, NotCaptured, Obstacle, Refusal
 from reroll.capture.scopes import Scope
 from reroll.capture.session import UNBOUND
@@ -30,7 +29,7 @@ from reroll.options import debugging
 
 FEWEST_EQUATIONS = 1500  # a shorter loop is traced in a blink, and the passes then know more about it
 _MOST_RETRIES = 6
-_MOST_VISITED = 5000  # objects
+_MOST_VISITED = 20_000  # objects
 
 
 def attempt(
@@ -121,11 +120,9 @@ class _Attempt:
     def _check_function(self, function: Any, deeply: bool = False) -> None:
         """Refuse one that may see a variable or a list which has changed only for the interpreter."""
         lists, settled = self.interpreter.rec.lists, self.interpreter.rec.cells if deeply else {}
-        seen: Iterable[Any] = (
-            reachable([function], _MOST_VISITED)
-            if deeply and (self._cells or lists or settled)
-            else [function]
-        )
+        is_at_risk = deeply and (self._cells or lists or settled)
+        if (seen := all_readable(function, _MOST_VISITED) if is_at_risk else [function]) is None:
+            raise Refusal(Obstacle.CLOSURE)
         for value in seen:
             code = value.__code__ if type(value) is FunctionType else None
             is_inner = code and id(code) in self._inner_codes and self._cells.intersection(code.co_freevars)

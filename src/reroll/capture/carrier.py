@@ -158,7 +158,7 @@ class Carrier:
             return InnerList(growing) if growing.site else FixedPart(value, id(value))
         if type(value) is not Host and (parts := self._parts(value)):
             keys, items = parts
-            rec.path.made.pop(id(value), None)  # the copy would miss a later change
+            rec.freeze(value)
             self._copied[id(value)] = value
             hosts += [] if isinstance(value, tuple) else [rec.token(value)]
             nodes = tuple(self._split(item, hosts, arrays) for item in items)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from reroll import _jax
-from reroll._jax.sandbox import JitFunction, static_arguments, type_of_result
+from reroll._jax.sandbox import JitFunction, Sandbox, static_arguments, type_of_result
 from reroll.capture import arrays
 from reroll.capture.operators import Operators
 from reroll.capture.remarks import Obstacle, Refusal
@@ -49,6 +49,7 @@ _TREES = dict.fromkeys("leaves flatten unflatten structure transpose all".split(
 _TREES |= dict.fromkeys("map reduce map_with_path".split(), "tree map")
 _TRANSFORMS = ["grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "hessian", "checkpoint", "remat"]
 _WRAPPERS = frozenset({*_TRANSFORMS, "api_boundary"})  # those whose inner functions a transformed one runs
+_CONTROL_FLOW = lax.cond, lax.switch, lax.scan, lax.while_loop, lax.fori_loop
 _CONVERTS = jnp.array, jnp.asarray, jnp.stack, jnp.hstack, jnp.concatenate
 _FILLS = jnp.full, jnp.full_like
 # The positions at which a function that is not jitted as a whole treats a tracer as it would a number.
@@ -104,7 +105,7 @@ class Native:
         if (jitted := jitted_behind(function)) is not None:
             return self._call_jitted(function, jitted, args, kwargs, is_jaxs=kind is not None)
         if kind is None:
-            return self._call_transformed(self._interpreting(function), args, kwargs)
+            return self._call_transformed(self._interpreting(function), args, kwargs, function)
         if kind == "transform":
             return self._transform(function, args, kwargs)
         if kind != "pure":
@@ -112,6 +113,8 @@ class Native:
             return self.run(function, args, kwargs, _as_it_is)
         if not any(function is each for each in (jax.jvp, jax.vjp, jax.linearize)):  # they keep no trace
             self._hand_over([*args, *kwargs.values()])
+        if any(function is each for each in _CONTROL_FLOW):
+            return self._control_flow(function, args, kwargs)
         if not self._ops.varies((args, kwargs)):
             return self.run(function, args, kwargs, rec.fixed, transforms=True)
         if type(function) is jnp.ufunc or (function is jnp.where and len(args) == 3):
@@ -127,9 +130,51 @@ class Native:
             args = *args[:-1], arrays.as_counter(rec, args[-1])
         elif "allow_negative_indices" not in kwargs and (positions := _TAKE_TRACERS.get(function)):
             args = tuple(self._data(a, self._traced) if at in positions else a for at, a in enumerate(args))
-        elif function is lax.cond or (function is lax.switch and self._has_choice(args)):
-            return self.run(function, args, kwargs, self._traced, transforms=True)
         return self.run(function, args, kwargs, rec.fixed, transforms=True)
+
+    def _control_flow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        takes_tracers = function is lax.cond or (function is lax.switch and self._has_choice(args))
+        policy = self._traced if takes_tracers else self._rec.fixed
+        if any(map(self._is_lasting, [*args, *kwargs.values()])):
+            return self._run_lasting(function, function, args, kwargs, policy)
+        return self.run(function, args, kwargs, policy, transforms=True)
+
+    def _is_lasting(self, value: Any) -> bool:
+        """Whether it is a program's function from before the loop, or a sequence with one."""
+        if type(value) in (list, tuple):
+            return any(map(self._is_lasting, value))
+        is_function = callable(value) and not isinstance(value, type) and id(value) not in self._functions
+        return is_function and self._ops.is_outer(value) and not jax.tree_util.is_tree_node(type(value))
+
+    def _run_lasting(self, checked: Any, real: Any, args: Any, kwargs: Any, policy: Policy) -> Any:
+        """JAX keeps the trace of a lasting function, whatever becomes of the variables that this reads.
+
+        So it gets the function itself, once `checked`, which interprets it, has shown it to be harmless.
+        """
+        rec = self._rec
+        changeable, rec.path.made = rec.path.made, {}  # a change would happen twice
+        with Sandbox().entered():
+            self.run(checked, args, kwargs, policy, transforms=True)
+        rec.path.made = changeable
+
+        def given(value: Any) -> Any:
+            if not self._is_lasting(value):
+                return self._data(value, policy, functions=False)
+            if type(value) in (list, tuple):
+                return type(value)(map(given, value))
+            if (
+                is_simple_class(type(value))
+                and not jitted_behind(value)
+                and not self._is_static_object(value)
+            ):
+                raise Refusal(Obstacle.OBJECT)
+            self._check_jitted(value)
+            return value
+
+        if real is not checked:
+            self._check_jitted(real)
+        args, kwargs = tuple(map(given, args)), {name: given(value) for name, value in kwargs.items()}
+        return self._ops.adopted(rec.run(real, *args, **kwargs), (args, kwargs))
 
     def _has_choice(self, args: tuple[Any, ...]) -> bool:
         """`switch` calls a lone branch directly."""
@@ -157,13 +202,18 @@ class Native:
             if "policy" in kwargs:
                 kwargs = dict(kwargs)
                 transformation = functools.partial(transformation, policy=_as_policy(kwargs.pop("policy")))
-        args = self._as_routine(args[0]), *args[1:]
-        made = self.run(transformation, args, kwargs, rec.fixed, transforms=True)
+        function, *options = args
+        made = self.run(
+            transformation, (self._as_routine(function), *options), kwargs, rec.fixed, transforms=True
+        )
+        real = None
+        if keeps_trace and self._is_lasting(function):
+            real = self.run(functools.partial(transformation, function), options, kwargs, rec.fixed)
 
         def invoke(*args: Any, **kwargs: Any) -> Any:
             if keeps_trace and rec.path is not path:  # the trace would hold values of another path
                 raise Refusal(Obstacle.CLOSURE)
-            return self._call_transformed(made, args, kwargs)
+            return self._call_transformed(made, args, kwargs, real)
 
         return rec.made(Routine(invoke))
 
@@ -188,8 +238,11 @@ class Native:
         finally:
             self._given = before
 
-    def _call_transformed(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """`grad` and `vmap` pass on what they do not transform. `checkpoint` traces all."""
+    def _call_transformed(self, function: Any, args: Any, kwargs: Any, real: Any) -> Any:
+        """`grad` and `vmap` pass on what they do not transform. `checkpoint` traces all.
+
+        `function` interprets what it wraps. If that is a lasting function, `real` wraps it as it is.
+        """
         wrappers = _chain(function)
         if not any(name in ("checkpoint", "remat") for name, _ in wrappers):
             return self.run(function, args, kwargs, self._unless_array, transforms=True)
@@ -197,9 +250,10 @@ class Native:
             closure.get("static_argnums") or closure.get("static_argnames") for _, closure in wrappers
         )
         is_outermost = wrappers[0][0] in ("checkpoint", "remat") and not has_static
-        return self.run(
-            function, args, kwargs, self._traced if is_outermost else self._rec.fixed, transforms=True
-        )
+        policy = self._traced if is_outermost else self._rec.fixed
+        if real:
+            return self._run_lasting(function, real, args, kwargs, policy)
+        return self.run(function, args, kwargs, policy, transforms=True)
 
     def _unless_array(self, value: Host) -> Any:
         return self._ops.array(value)
@@ -285,7 +339,7 @@ class Native:
     def _copy(self, original: Any, copy: Any, policy: Policy) -> Any:
         """Where JAX may hand `copy` back as it is, it stands for `original`, and neither may change."""
         if policy in (_as_it_is, self._unless_array) and not isinstance(copy, tuple):
-            self._rec.path.made.pop(id(original), None)
+            self._rec.freeze(original)
             self._rec.identify(copy, self._rec.token(original))
         return copy
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -99,9 +99,12 @@ class Operators:
             raise self.state.refusal(growing) if growing else Refusal(Obstacle.OBJECT)
         if any(map(self.varies, operands)):
             result = self.rec.compute(template.format(*codes), **how)
-            held = _mutable_parts(now(result), set()) if type(now(result)) in (list, dict, tuple) else ()
+            held = [*_mutable_parts(now(result), set())] if type(now(result)) in (list, dict, tuple) else []
             if any(map(self.rec.is_made, held)):  # all iterations would share that array
                 raise Refusal(Obstacle.OBJECT)
+            inner = [part for part in held if part is not now(result)]
+            if _has_container(inner) and _has_container(_mutable_parts(operands, set())):
+                raise Refusal(Obstacle.OBJECT)  # it may be a copy that the operands' code has made
             return result
         names = {f"x{at}": operand for at, operand in enumerate(operands)}
         return self.adopted(eval(template.format(*names), self.rec.names, names), operands)
@@ -389,6 +392,10 @@ class Operators:
         yield from map(items.at, range(length))
         if not items.is_intact():
             raise Refusal(Obstacle.ITERABLE)
+
+
+def _has_container(parts: Iterable[Any]) -> bool:
+    return any(type(part) in (list, dict) for part in parts)
 
 
 def _has_plain_keys(mapping: dict[Any, Any]) -> bool:

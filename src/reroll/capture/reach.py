@@ -1,8 +1,10 @@
-"""Finding what a function may call, without running any of it. What is missed is merely not captured."""
+"""Finding what a function may call or read, without running any of it."""
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Set
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -15,12 +17,15 @@ from reroll.provenance import Owner, is_library_file, is_users, owner_of_class
 
 _WIDEST = 32  # items of a container
 _LEAVES = int, float, complex, str, bytes, type(None), np.ndarray, np.generic, jax.core.Tracer
+# The names by which code gets at a variable that it does not name.
+_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_ANY_ATTRIBUTE = _ANY_GLOBAL | {"getattr", "attrgetter", "vars", "__dict__"}
 
 _owner_of_class = functools.lru_cache(maxsize=1024)(owner_of_class)
 
 
 def reachable(roots: Iterable[Any], most: int) -> Iterator[Any]:
-    """Up to `most` objects, nearest first."""
+    """Up to `most` objects, nearest first, by the usual routes. What is missed is merely not captured."""
     pending, seen = collections.deque(roots), dict[int, Any]()
     while pending and most:
         value = pending.popleft()
@@ -28,6 +33,60 @@ def reachable(roots: Iterable[Any], most: int) -> Iterator[Any]:
             seen[id(value)], most = value, most - 1
             yield value
             pending += _parts(value)
+
+
+def all_readable(root: Any, most: int) -> list[Any] | None:
+    """Every object that the program's code could get to from `root`. None if there are more than `most`."""
+    seen, names, modules = dict[int, Any](), set[str](), list[dict[str, Any]]()
+    pending = [root]
+    while pending:
+        while pending:
+            value = pending.pop()
+            if id(value) in seen:
+                continue
+            if len(seen) == most:
+                return None
+            seen[id(value)] = value
+            if issubclass(type(value), ModuleType):
+                modules += filter(is_users, [instance_dict(value)])
+            elif type(value) is FunctionType and not is_library_file(value.__code__.co_filename):
+                names |= (own := _names(value.__code__))
+                pending += _holders(_named(value.__globals__, own, _ANY_GLOBAL))
+            pending += _holders(_referents(value))
+        # A module may be passed to any of the functions.
+        named = (value for module in modules for value in _named(module, names, _ANY_ATTRIBUTE))
+        pending = [value for value in _holders(named) if id(value) not in seen]
+    return list(seen.values())
+
+
+def _named(scope: dict[str, Any], names: Set[str], wildcards: Set[str]) -> list[Any]:
+    return [scope[name] for name in (names & scope.keys() if wildcards.isdisjoint(names) else scope)]
+
+
+def _holders(values: Iterable[Any]) -> list[Any]:
+    """Those that may lead to an object of the program's."""
+    return [
+        value
+        for value in values
+        if (value.dtype.hasobject if type(value) is np.ndarray else gc.is_tracked(value))
+        and not issubclass(type(value), jax.core.Tracer | jax.Array)
+    ]
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind is FunctionType:
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    is_jit = kind is JitFunction or kind.__module__ == "reroll.api.jit"
+    if is_jit and "__wrapped__" in instance_dict(value):  # and not its caches
+        return [value.__wrapped__]
+    if issubclass(kind, type):
+        return _parts(value)
+    if kind is np.ndarray:
+        return value.flat
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
+    return () if issubclass(kind, ModuleType) else gc.get_referents(value)
 
 
 @per_code

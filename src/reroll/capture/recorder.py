@@ -80,6 +80,10 @@ class BodyPath:
     parent: "BodyPath | None" = None
     overwritten: set[str] = field(default_factory=set)  # variables whose registers an inner loop has used
 
+    def nest(self) -> "list[BodyPath]":
+        """It and those around it."""
+        return [self, *(self.parent.nest() if self.parent else ())]
+
 
 class PathRecorder:
     """One attempt at one loop."""
@@ -193,9 +197,7 @@ class PathRecorder:
         """Have `cell` hold a number from the first iteration on. No path that saw it before may run again."""
         if value is self.contents(cell):
             return
-        paths = [self.path]
-        while paths[-1].parent:
-            paths.append(paths[-1].parent)
+        paths = self.path.nest()
         is_first = all(segment.path in paths for segment in self.segments)
         if not is_first or self.in_transformation or type(value) not in NUMBERS:
             raise Refusal(Obstacle.WRITE)
@@ -254,6 +256,11 @@ class PathRecorder:
         self.path.made[id(value)] = value
         self._tokens.setdefault(id(value), (value, None, self.path))
         return value
+
+    def freeze(self, value: Any) -> None:
+        """From now on no path may change `value`, since a copy of it would miss the change."""
+        for path in self.path.nest():
+            path.made.pop(id(value), None)
 
     def is_made(self, value: Any) -> bool:
         """Whether it is, or stands for, an object of one iteration."""
