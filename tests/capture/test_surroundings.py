@@ -6,6 +6,7 @@ import runpy
 import sys
 import threading
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import reroll
-from reroll.capture import assembly
+from reroll.capture import assembly, loops
 from reroll.capture.session import active
 
 X = np.float32([0.3, -0.7])
@@ -113,6 +114,20 @@ def test_numba_finds_no_hook_in_a_function_that_it_wraps(load):
     compiled.py_func = load(SOURCE)
     reroll.jit(lambda: compiled()).trace()
     assert seen == [compiled.py_func.__code__]
+
+
+@pytest.mark.parametrize(("trips", "widest", "tried", "captured"), [(200, 200, 3, 0), (800, 10, 10, 1)])
+def test_a_try_ends_soon_if_a_short_loop_has_new_sizes(trips, widest, tried, captured, tapes):
+    def windows(xs):
+        total = 0.0
+        for i in range(1, trips):
+            total = 0.5 * total + jnp.sin(xs[max(i - widest, 0) : i]).sum()
+        return total
+
+    interpret = loops.LoopRunner._interpret
+    with mock.patch.object(loops.LoopRunner, "_interpret", autospec=True, side_effect=interpret) as paths:
+        reroll.jit(windows).trace(jnp.ones(trips))
+    assert (paths.call_count, len(tapes)) == (tried, captured)
 
 
 def test_a_notebook(tapes, tmp_path, monkeypatch):
