@@ -63,7 +63,8 @@ def test_random_programs(start, tmp_path, eagerly, monkeypatch):
 
         def run(*args, seed=seed, compiles=compiles):
             captured.add(seed)
-            return bind(*args) if compiles else primitive.unrolled(*args)
+            # As from the primitive, each result is an object of its own, even one that is only passed on.
+            return bind(*args) if compiles else jax.tree.map(jax.lax.copy_p.bind, primitive.unrolled(*args))
 
         monkeypatch.setattr("reroll.capture.assembly.run", run)
         theirs, expected = outcome(path, jax.jit, compiles=False)
