@@ -8,6 +8,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.scipy.stats
@@ -460,6 +461,39 @@ def joins(x, xs):
         flags.append(xs[i] > 0)
     rows.append(x)
     return jnp.stack(rows, 1), jnp.concatenate(rows), rows[-2], len(rows), sum(flags), jnp.array(flags, float)
+
+
+@program
+def slices_of_a_growing_list(x, xs):
+    path = [x]
+    for i in range(N):
+        path.append(jnp.sin(sum(path[-3:])) + jnp.stack(path[max(i - 1, 0) : i + 1]).mean(0))
+    return path
+
+
+@program
+def generators_listed_and_summed(x, xs):
+    rows, same = tuple(z + 1 for z in xs), sum((z for z in xs if x is None), x + xs[0])
+    return rows, jnp.stack(list(z * 2 for z in rows)), sum((jnp.sin(z) for z in xs), same), same  # noqa: C400
+
+
+@program
+def modules_of_equinox(x, xs):
+    class Damped(eqx.Module):
+        cell: eqx.nn.GRUCell
+        rate: float = eqx.field(static=True)
+
+        @jax.named_scope("damp")
+        def damp(self, z):
+            return z * self.rate
+
+        def __call__(self, z, hidden):
+            return jax.vmap(self.damp)(self.cell(z, hidden))
+
+    model = Damped(eqx.nn.GRUCell(3, 3, key=jax.random.key(0)), 0.9)
+    for z in xs:
+        x = model(z, x)
+    return x
 
 
 @program

@@ -8,6 +8,7 @@ import sys
 import types
 import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,8 +52,6 @@ class Layer:
 
 
 class Noisy:
-    reads = 0
-
     def __init__(self, z):
         LOG.append("made")
         self.z = z
@@ -61,34 +60,8 @@ class Noisy:
         LOG.append(key)
         return 2
 
-    @property
-    def rate(self):
-        self.reads += 1
-        return 1 / self.reads
-
 
 # --- Effects ---
-
-
-@refused("WRITE", "state['calls'] += 1")
-def counter_in_a_helper(x, xs):
-    state = {"calls": 0}
-
-    def gain():
-        state["calls"] += 1
-        return 1 / state["calls"]
-
-    for _ in range(N):
-        x = x + gain()
-    return x, state
-
-
-@refused("WRITE", "self.reads += 1")
-def property_with_an_effect(x, xs):
-    schedule = Noisy(x)
-    for _ in range(N):
-        x = x * schedule.rate
-    return x, schedule.reads
 
 
 @refused("WRITE", "offset += 1")
@@ -581,6 +554,21 @@ def looking_for_nan(x, xs):
     with jax.debug_nans():
         for _ in range(N):
             x = x + 1
+    return x
+
+
+@refused("OBJECT", "jax.tree.leaves(model.scale)")
+def method_that_is_a_pytree(x, xs):
+    class Model(eqx.Module):
+        gain: float
+        bias: float
+
+        def scale(self, z):
+            return z * self.gain
+
+    model = Model(0.5, 1.0)
+    for _ in range(N):
+        x = x + len(jax.tree.leaves(model.scale))
     return x
 
 

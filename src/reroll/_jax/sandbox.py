@@ -1,7 +1,9 @@
 """A trace to try operations in. Nothing of it reaches the program unless its equations are bound again."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -84,6 +86,18 @@ def type_of_result(compute: Callable[[], Any]) -> Any:
 def input_types() -> tuple[Any, ...]:
     """Those of the function that JAX is tracing, if that has just begun."""
     return tuple(var.aval for var in getattr(getattr(core.trace_ctx.trace, "frame", None), "invars", ()))
+
+
+_SCOPE = jax.named_scope("any")
+_SCOPED = _SCOPE(lambda: None).__code__
+
+
+def named_scope_around(function: Any) -> tuple[str, Any] | None:
+    """If `jax.named_scope` has decorated it: the name, and the function within."""
+    if type(function) is not FunctionType or function.__code__ is not _SCOPED:
+        return None
+    closure = inspect.getclosurevars(function).nonlocals
+    return (closure["self"].name, closure["func"]) if type(closure["self"]) is type(_SCOPE) else None
 
 
 def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:

@@ -1,7 +1,7 @@
 """Tracing the body of a long loop once, where that is proved to give what running every iteration would.
 
 While a marked function is traced, the user's functions that it can reach run with a hook before each loop
-(`hooks`). On a long loop the hook interprets the body (`interpreter`), which changes nothing and knows only
+(`hooks`). On a long loop the hook interprets the body (`interpreter`), which leaves no change and knows only
 harmless things. Each distinct path is traced once, and its Python arithmetic is compiled and run for every
 iteration (`recorder`). The outcome is bound as a tape (`assembly`). On any obstacle the loop simply runs.
 """

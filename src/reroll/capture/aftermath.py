@@ -20,7 +20,7 @@ from reroll.capture.carrier import (
     is_lost,
     tail_registers,
 )
-from reroll.capture.hooks import LoopSyntax
+from reroll.capture.hooks import CHANGED, LoopSyntax
 from reroll.capture.joins import Stacked
 from reroll.capture.loops import LoopRunner, Shapes
 from reroll.capture.recorder import Register
@@ -107,7 +107,7 @@ class Aftermath:
         self._variables = {}
         for variable, (name, shape) in enumerate(zip(loop.names, shapes)):
             is_costly = is_lost(shape.root) or _holds(shape.root, InnerList)
-            is_hidden = name != ".made" and not isinstance(region.node, ast.stmt)
+            is_hidden = not name.startswith((".made", CHANGED)) and not isinstance(region.node, ast.stmt)
             if is_hidden or (is_costly and not region.is_observed(name)):
                 continue
             if is_lost(shape.root):
@@ -127,6 +127,8 @@ class Aftermath:
 
     def _block(self, growing: Growing, depth: int) -> _EqualEntries | None:
         entries = self._entries(growing)
+        if growing.positions is not None:
+            return None
         if growing.escapes or len(entries) <= 2 * _MOST_ODD or (depth and growing.at_front):
             return None
         odd = next((at for at in range(_MOST_ODD, 0, -1) if entries[at - 1][0] is not entries[-1][0]), 0)
@@ -162,7 +164,7 @@ class Aftermath:
         return registers, rows, _Builder(rows)
 
     def commit(self) -> dict[str, Any]:
-        """Bind the tape, extend the lists, and return the variables."""
+        """Bind the tape, update the containers, and return the variables."""
         loop, names = self._loop, self._loop.rec.names
         registers, rows, builder = self._bind(
             {s for b in self._blocks.values() for s in _sinks(b.owner, b.shape)}
@@ -185,10 +187,15 @@ class Aftermath:
                 items.append(self._stacked(growing, block, rows, last))
             new.append((growing, items))
         for growing, items in new:  # nothing can fail any more
-            if growing.at_front:
+            if growing.positions is not None:
+                for position, item in zip(growing.positions, items):
+                    growing.base[position] = item
+            elif growing.at_front:
                 growing.base[:0] = reversed(items)
             else:
                 growing.base += items
+        for name, changed in loop.changes.by_name.items():
+            changed.fill(variables.pop(name))
         return variables
 
     def _stacked(

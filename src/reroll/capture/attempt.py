@@ -1,6 +1,9 @@
 """One try at capturing a loop, from the frame that has reached it."""
 
 import ast
+import builtins
+import gc
+import math
 import sys
 from types import FrameType, FunctionType
 from typing import Any
@@ -14,9 +17,10 @@ from reroll.capture.assembly import equations_run
 from reroll.capture.attributes import NotImported
 from reroll.capture.calls import ListIsShared
 from reroll.capture.carrier import Unroll
+from reroll.capture.changes import NewWrite, Writes
 from reroll.capture.hooks import EXHAUSTED, RESULT, LoopSyntax, comprehension_of, mentions
 from reroll.capture.interpreter import Interpreter
-from reroll.capture.iterables import FEWEST_STEPS, Lazy
+from reroll.capture.iterables import FEWEST_STEPS, Lazy, length_of
 from reroll.capture.loops import ENDLESS, Flow, LoopRunner, Shapes
 from reroll.capture.reach import all_readable
 from reroll.capture.remarks import LoopRemarks, NotCaptured, Obstacle, Refusal
@@ -29,6 +33,7 @@ from reroll.options import debugging
 
 FEWEST_EQUATIONS = 1500  # a shorter loop is traced in a blink, and the passes then know more about it
 _MOST_RETRIES = 6
+_FEWEST_SEGMENTS, _MOST_SEGMENTS, _TRIPS_FOR_A_SEGMENT = 8, 96, 12
 _MOST_VISITED = 20_000  # objects
 
 
@@ -43,10 +48,12 @@ def attempt(
         return NotCaptured(Obstacle.CONTEXT)
     shared: list[list[Any]] = []
     unrolled: set[Any] = set()
-    remarks = []
-    for _ in range(_MOST_RETRIES):
+    writes, remarks, retries = Writes(), [], _MOST_RETRIES
+    segments = _segments_for_writes(iterable)
+    while retries:
+        retries -= 1
         with treating_warnings("error") as trap:
-            one = _Attempt(region, frame, unrolled, trap)
+            one = _Attempt(region, frame, unrolled, writes, trap)
             try:
                 variables = one.run(iterable, shared)
                 captured |= dict.fromkeys([region.place, *one.interpreter.inner_places])
@@ -54,6 +61,11 @@ def attempt(
             except ListIsShared as refusal:
                 shared.append(refusal.items)
                 continue
+            except NewWrite as refusal:
+                remark, site = refusal.remark, None
+                if (segments := segments - len(one.interpreter.rec.segments) + 1) > 0:
+                    retries += 1
+                    continue
             except NotImported as refusal:
                 trap.is_on = False
                 refusal.load()
@@ -74,7 +86,14 @@ def attempt(
         if site is None or site in unrolled:
             break
         unrolled.add(site)
+        writes.filled.clear()  # their indices may no longer vary
     return remarks[0] if remarks else NotCaptured(Obstacle.LIST)
+
+
+def _segments_for_writes(iterable: Any) -> float:
+    """How many may be interpreted in vain, to find what the loop writes to."""
+    trips = math.inf if iterable is UNBOUND else length_of(iterable)
+    return min(max(trips / _TRIPS_FOR_A_SEGMENT, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
 
 
 def _is_debugged() -> bool:
@@ -97,9 +116,11 @@ def _variables_of(frame: FrameType, region: LoopSyntax) -> dict[str, Any]:
 
 
 class _Attempt:
-    def __init__(self, region: LoopSyntax, frame: FrameType, unrolled: set[Any], trap: Any) -> None:
+    def __init__(
+        self, region: LoopSyntax, frame: FrameType, unrolled: set[Any], writes: Writes, trap: Any
+    ) -> None:
         self._region, code = region, frame.f_code
-        self.interpreter = Interpreter(unrolled, self._check_function, trap)
+        self.interpreter = Interpreter(unrolled, writes, self._check_function, trap)
         self._variables = _variables_of(frame, region)
         names = frozenset({RESULT, *code.co_varnames, *code.co_cellvars, *code.co_freevars})
         self._scope = Scope(
@@ -118,16 +139,22 @@ class _Attempt:
         self._inner_codes = set(map(id, nested_codes(code))) if self._cells else set()
 
     def _check_function(self, function: Any, deeply: bool = False) -> None:
-        """Refuse one that may see a variable or a list which has changed only for the interpreter."""
-        lists, settled = self.interpreter.rec.lists, self.interpreter.rec.cells if deeply else {}
-        is_at_risk = deeply and (self._cells or lists or settled)
+        """Refuse one that may see a variable or a container which has changed only for the interpreter."""
+        rec = self.interpreter.rec
+        settled = rec.cells if deeply else {}
+        is_at_risk = deeply and (self._cells or rec.lists or rec.changed or settled)
         if (seen := all_readable(function, _MOST_VISITED) if is_at_risk else [function]) is None:
             raise Refusal(Obstacle.CLOSURE)
         for value in seen:
             code = value.__code__ if type(value) is FunctionType else None
             is_inner = code and id(code) in self._inner_codes and self._cells.intersection(code.co_freevars)
             cells = (code and value.__closure__) or ()
-            if id(value) in lists or is_inner or any(id(cell) in settled for cell in cells):
+            if (
+                id(value) in rec.lists
+                or rec.is_changed(value)
+                or is_inner
+                or any(id(cell) in settled for cell in cells)
+            ):
                 raise Refusal(Obstacle.CLOSURE)
 
     def run(self, iterable: Any, shared: list[list[Any]]) -> dict[str, Any]:
@@ -136,7 +163,7 @@ class _Attempt:
             raise Refusal(Obstacle.WRITE, region.place, "nonlocal")
         if twins := self._twins & mentions(region.node):
             raise Refusal(Obstacle.CLOSURE, region.place, min(twins))
-        with rec.sandbox.entered():
+        with rec.sandbox.entered(), self.interpreter.changes.undone():
             loop, flow, shapes = self._record(iterable, shared)
         if sum(rec.steps[3::2]) < FEWEST_STEPS or equations_run(rec) < FEWEST_EQUATIONS:
             raise Refusal(Obstacle.SHORT, region.place)
@@ -151,7 +178,9 @@ class _Attempt:
         for cell, value in rec.cells.values():
             cell.cell_contents = value
         if not isinstance(region.node, ast.stmt):
-            return {RESULT: variables.get(".made", loop.variables[".made"])}
+            made = variables.get(".made", loop.variables[".made"])
+            is_tuple = isinstance(region.node, ast.Call) and ast.unparse(region.node.func) == "tuple"
+            return {RESULT: tuple(made) if is_tuple else made}
         dropped = (
             name for name, value in variables.items() if value is UNBOUND and name not in self._variables
         )
@@ -162,23 +191,36 @@ class _Attempt:
     def _record(self, iterable: Any, shared: list[list[Any]]) -> tuple[LoopRunner, Flow, Shapes]:
         interpreter, node, scope = self.interpreter, self._region.node, self._scope
         interpreter.begin(node, scope)
+        for items in interpreter.changes.writes.filled.values():
+            interpreter.state.adopt(items, id(items), is_filled=True)
         for items in shared:
             interpreter.state.adopt(items, id(items))
-        if summed := comprehension_of(node):
-            if summed is node:
-                node, scope = interpreter.comprehension(node, scope)
-            elif interpreter.value(node.func, scope) is sum:
-                start = node.args[1].value if node.args[1:] else 0
-                node, scope = interpreter.comprehension(summed, scope, start)
-            else:
-                raise Refusal(Obstacle.CALL)
+        if comprehension := comprehension_of(node):
+            node, scope = interpreter.comprehension(comprehension, scope, self._start(node))
         over = None if iterable is UNBOUND else interpreter.ops.items(self._iterated(iterable))
         loop = interpreter.loop(node, scope, over)
         return loop, *loop.run(loop.enter(), ENDLESS if over is None else now(over.length))
+
+    def _start(self, node: Any) -> Any:
+        """That of the `sum` which `node` is. `UNBOUND` if it only lists the items."""
+        if not isinstance(node, ast.Call):
+            return UNBOUND
+        name, rec = ast.unparse(node.func), self.interpreter.rec
+        if self.interpreter.value(node.func, self._scope) is not getattr(builtins, name):
+            raise Refusal(Obstacle.CALL)
+        if name != "sum":
+            return UNBOUND
+        if not all(isinstance(each, ast.Constant) for each in (*node.args[1:], *node.keywords)):
+            rec.steps.extend((rec.end_segment(), 1))  # the first may have no equations
+            rec.begin_segment("start")
+        return self.interpreter.start_of(node, self._scope)
 
     def _iterated(self, value: Any) -> Any:
         if type(value) is Lazy:
             return self.interpreter.calls.call(
                 value.adapter, *map(self._iterated, value.args), **value.kwargs
             )
-        return tuple(value) if type(value).__name__.startswith("dict") else value
+        is_view = type(value).__name__.startswith("dict_")
+        if any(map(self.interpreter.rec.is_changed, gc.get_referents(value) if is_view else [value])):
+            raise Refusal(Obstacle.ITERABLE)
+        return tuple(value) if is_view or type(value) is dict else value

@@ -1,7 +1,9 @@
 """Python's lookup of attributes, with a property or any other code of a class interpreted as a call."""
 
+import collections
 import enum
 import functools
+import sys
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -72,7 +74,9 @@ class AttributeLookup:
                 return vars(value)[name]
             is_lazy = value is jax.scipy and name in value.__all__
             raise NotImported(value, name) if is_lazy else Refusal(Obstacle.OBJECT)
-        if kind in (list, dict, tuple, slice) or (is_plain_atom(held) and not _is_declared(held)):
+        if kind in (list, dict, tuple, slice, collections.deque) or (
+            is_plain_atom(held) and not _is_declared(held)
+        ):
             if (found := class_attribute(kind, name, UNBOUND)) is UNBOUND:
                 return UNBOUND
             if name in ("shape", "dtype", "ndim", "size") or (name in _DATA and kind is slice):
@@ -106,13 +110,14 @@ class AttributeLookup:
             raise Refusal(Obstacle.OBJECT)
         return found
 
-    def _bound(self, function: Any, receiver: Any) -> Routine:
-        return Routine(functools.partial(self._rec.call, function, receiver))
+    def _bound(self, function: Any, receiver: Any, is_pytree: bool = False) -> Routine:
+        return Routine(functools.partial(self._rec.call, function, receiver), is_pytree=is_pytree)
 
     def _of_instance(self, value: Any, name: str) -> Any:
         kind = type(value)
         lookup = class_attribute(kind, "__getattribute__")
-        if getattr(lookup, "__objclass__", None) not in (object, tuple, SimpleNamespace):
+        is_module = _is_equinox_module(kind)
+        if getattr(lookup, "__objclass__", None) not in (object, tuple, SimpleNamespace) and not is_module:
             raise Refusal(Obstacle.OBJECT)
         if name == "__class__" and not is_written_in_python(kind, name):
             return kind
@@ -131,7 +136,7 @@ class AttributeLookup:
         if is_tuple(value) and name in ("_replace", "_asdict") and _is_generated(found):
             return self._rec.made(Method(value, name))
         if type(found) in (FunctionType, JitFunction):
-            return self._bound(found, value)
+            return self._bound(found, value, is_pytree=is_module)
         if type(found) in (staticmethod, classmethod):
             return self._of_class(kind, name)
         if class_attribute(type(found), "__get__"):
@@ -141,11 +146,18 @@ class AttributeLookup:
     def set(self, target: Any, name: str, value: Any) -> None:
         kind = type(target)
         is_plain_write = not is_written_in_python(kind, "__setattr__") and not is_jax_own(kind)
-        if id(target) not in self._rec.path.made or not is_plain_write or not is_simple_class(kind):
+        if not is_plain_write or not (is_simple_class(kind) or kind is SimpleNamespace):
             raise Refusal(Obstacle.WRITE)
         if class_attribute(type(class_attribute(kind, name)), "__set__"):
             raise Refusal(Obstacle.WRITE)
+        self._ops.changes.allow(target, [name])
         setattr(target, name, value)
+
+
+def _is_equinox_module(kind: type) -> bool:
+    """Whether only Equinox changes its lookup, which it does to make a pytree of each bound method."""
+    module = getattr(sys.modules.get("equinox"), "Module", None)
+    return [base for base in kind.__mro__ if "__getattribute__" in vars(base)] == [module, object]
 
 
 def _is_generated(function: Any) -> bool:

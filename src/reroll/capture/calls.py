@@ -2,6 +2,7 @@
 
 import abc
 import cmath
+import collections
 import dataclasses
 import functools
 import itertools
@@ -16,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reroll._jax.sandbox import named_scope_around
 from reroll.capture import arrays
 from reroll.capture.attributes import AttributeLookup
 from reroll.capture.native import Native
@@ -35,6 +37,7 @@ from reroll.capture.values import (
     is_numpy,
     is_opaque,
     is_plain,
+    is_plain_atom,
     is_record,
     is_simple_class,
     is_tuple,
@@ -86,6 +89,7 @@ _READING_METHODS = frozenset(
     """item tolist astype reshape ravel flatten copy sum mean max min dot bit_length
     is_integer startswith endswith lower upper index count""".split()
 )
+_DEQUE_ENDS = "append", "appendleft", "pop", "popleft"
 _MOST_COMBINED = 1 << 22  # tuples from `product` or `combinations`
 
 
@@ -154,6 +158,9 @@ class Caller:
         ):
             most = function.nin if kind is np.ufunc else 3 if function in _TAKE_THREE else 2
             return self._on_data(self._rec.code(function), args, kwargs, most)
+        if scoped := named_scope_around(function):
+            with jax.named_scope(scoped[0]):
+                return self.call(scoped[1], *args, **kwargs)
         if kind is FunctionType and owner_of_file(function.__code__.co_filename) in (
             Owner.USER,
             Owner.LIBRARY,
@@ -198,10 +205,13 @@ class Caller:
             return self._native.method(method, args, kwargs)
         if type(receiver) is list and name in ("append", "extend", "insert", "pop") and not kwargs:
             return self._change_list(receiver, name, args)
+        if type(receiver) is collections.deque and name in _DEQUE_ENDS and not kwargs:
+            ops.changes.allow(receiver)
+            return getattr(receiver, name)(*args)
         if is_tuple(receiver) and name in ("_replace", "_asdict"):
             return rec.made(getattr(receiver, name)(*args, **kwargs))
-        if type(now(receiver)) is dict and not kwargs:
-            return self._dict_method(ops.opened(receiver), name, args)
+        if type(now(receiver)) is dict:
+            return self._dict_method(ops.opened(receiver), name, args, kwargs)
         if type(now(receiver)) is list and name == "copy" and not args:
             return rec.made(ops.listed(receiver))
         if name in _READING_METHODS:
@@ -214,7 +224,9 @@ class Caller:
             args = [self._ops.listed(*args)]
         elif name != "append" and args:
             args = rec.fixed(args[0]), *args[1:]
-        if not growing and id(items) in rec.path.made:
+        is_own = not growing and id(items) in rec.path.made
+        if is_own or rec.is_changed(items) or (name == "pop" and not (growing and growing.site)):
+            self._ops.changes.allow(items)
             return getattr(items, name)(*args)
         if not growing:
             raise (
@@ -229,21 +241,26 @@ class Caller:
             self._state.append(growing, item, at_front=name == "insert")
         return None
 
-    def _dict_method(self, mapping: dict[Any, Any], name: str, args: Any) -> Any:
+    def _dict_method(self, mapping: dict[Any, Any], name: str, args: Any, kwargs: Any) -> Any:
         rec = self._rec
-        if not all(map(is_key, mapping)):
+        if not all(map(is_key, mapping)) or (kwargs and name != "update"):
             raise Refusal(Obstacle.OBJECT)
         if name in ("keys", "values", "items") and not args:
-            return rec.made(self._ops.view(mapping, operator.methodcaller(name)))
+            return rec.made(self._ops.view(mapping, name))
         if name == "copy" and not args:
             return rec.made(dict(mapping))
-        if name != "get" and id(mapping) not in rec.path.made:
-            raise Refusal(Obstacle.WRITE)
         if name == "update":
-            return mapping.update(self._dict(*args))
-        if name in ("get", "pop", "setdefault") and is_key(key := self._ops.fixed(args[0])):
-            return getattr(mapping, name)(key, *args[1:])
-        raise Refusal(Obstacle.CALL)
+            self._ops.changes.allow(mapping, new := self._dict(*args, **kwargs))
+            return mapping.update(new)
+        if name not in ("get", "pop", "setdefault") or not is_key(key := self._ops.fixed(args[0])):
+            raise Refusal(Obstacle.CALL)
+        if name == "pop":
+            if id(mapping) not in rec.path.made or rec.is_changed(mapping):
+                raise Refusal(Obstacle.WRITE)
+            self._ops.removals[id(mapping)] += 1
+        elif name == "setdefault" and key not in mapping:
+            self._ops.changes.allow(mapping, [key])
+        return getattr(mapping, name)(key, *args[1:])
 
     # --- Built-in functions ---
 
@@ -314,6 +331,11 @@ class Caller:
 
     def add_to_sum(self, total: Any, item: Any) -> Any:
         """One step of `sum`, which adds Python's own floats more exactly than `+` does."""
+        if (
+            not all(is_array(each) or is_plain_atom(each) for each in (now(total), now(item)))
+            and self._rec.changed
+        ):
+            raise Refusal(Obstacle.OBJECT)  # a list's items are added only once all of them are made
         if (
             {type(now(total)), type(now(item))} <= {int, bool}
             or type(now(item)) not in NUMBERS

@@ -87,9 +87,26 @@ class Unroll(Refusal):
         self.site = site
 
 
+class Positions(list[int]):
+    """Where in a list each entry was put, in order. The last ones may be taken back."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()  # may hold some that were taken back
+        self._counted = 0
+
+    def back(self, position: int) -> int:
+        """How many entries ago it was last set: 0 if never, and -1 if that may have been long ago."""
+        recent = self[: -DEEPEST_TAIL - 1 : -1]
+        if position in recent:
+            return recent.index(position) + 1
+        self._seen.update(self[self._counted :])
+        self._counted = len(self)
+        return -(position in self._seen)
+
+
 @dataclass(eq=False)
 class Growing:
-    """A list that a loop appends to. Its entries are `(shape, *hosts)`, and their arrays go to sinks."""
+    """A list that a loop appends to or fills. An entry is `(shape, *hosts)`, and its arrays go to sinks."""
 
     name: str  # of the entries, in the compiled code
     site: Any = None  # the inner loop, if each outer iteration makes such a list
@@ -98,6 +115,7 @@ class Growing:
     inherited: int = 0  # the first entries stand for the last items of `base`
     at_front: bool | None = None
     escapes: bool = False
+    positions: Positions | None = None  # if its items are set by index, and its length stays
 
 
 def is_lost(node: Any) -> bool:
@@ -156,6 +174,8 @@ class Carrier:
             growing.escapes = True
             hosts += [rec.copy(growing.name)] if growing.site else []
             return InnerList(growing) if growing.site else FixedPart(value, id(value))
+        if rec.is_changed(value):
+            return FixedPart(value, id(value))
         if type(value) is not Host and (parts := self._parts(value)):
             keys, items = parts
             rec.freeze(value)
@@ -195,10 +215,10 @@ class Carrier:
 
     # --- Lists ---
 
-    def adopt(self, items: list[Any], key: Hashable, site: Any = None) -> None:
+    def adopt(self, items: list[Any], key: Hashable, site: Any = None, is_filled: bool = False) -> None:
         """From now on `items` stays as it is, and stands for a growing list."""
         rec = self._rec
-        if id(items) in rec.lists:
+        if id(items) in rec.lists or id(items) in rec.changed:
             return
         if id(items) in self._copied:  # as an item of another list, where it would not be seen to grow
             raise Refusal(Obstacle.LIST)
@@ -209,8 +229,11 @@ class Carrier:
         rec.do(f"{growing.name} = []; {rec.code(growing.instances)}.append({growing.name})")
         given, rec.lists[id(items)] = list(items), growing
         if site is None:
-            growing.base, given = items, given[-DEEPEST_TAIL:]
+            growing.base, given = items, [] if is_filled else given[-DEEPEST_TAIL:]
             growing.inherited = len(given)
+        if is_filled:
+            growing.positions = Positions()
+            rec.logs.append(growing.positions)
         for item in given:
             self._push(growing, item)
 
@@ -225,11 +248,27 @@ class Carrier:
         return Unroll(growing.site) if growing.site else Refusal(Obstacle.LIST)
 
     def append(self, growing: Growing, value: Any, at_front: bool = False) -> None:
-        if growing.at_front is (not at_front) or (at_front and growing.site):
+        if growing.at_front is (not at_front) or (at_front and growing.site) or growing.positions is not None:
             raise self.refusal(growing)
         growing.at_front = at_front
         if is_lost(self._push(growing, value).root):
             raise self.refusal(growing)
+
+    def put(self, growing: Growing, index: Any, value: Any) -> None:
+        """`items[index] = value`, in a list that is filled."""
+        rec, position = self._rec, self._position(growing, index)
+        positions = rec.code(growing.positions)
+        rec.do(f"{positions}.append({position})", undo=f"{positions}.pop()")
+        if is_lost(self._push(growing, value).root):
+            raise self.refusal(growing)
+
+    def _position(self, growing: Growing, index: Any) -> str:
+        at, size = self._rec.code(index), len(growing.base)
+        if type(index.value if type(index) is Host else index) is not int:
+            raise self.refusal(growing)
+        if not self._rec.guard(f"{-size} <= {at} < {size}"):
+            raise Refusal(Obstacle.RAISES)
+        return f"{at} % {size}"
 
     def _push(self, growing: Growing, value: Any) -> Structure:
         rec, parts = self._rec, self.split(value)
@@ -238,7 +277,9 @@ class Carrier:
         rec.segment.appended.setdefault(growing, []).append(parts)
         return parts.shape
 
-    def length(self, growing: Growing) -> Host:
+    def length(self, growing: Growing) -> Any:
+        if growing.positions is not None:
+            return len(growing.base)
         hidden = len(growing.base) - growing.inherited
         return self._rec.compute(f"len({growing.name}) + {hidden}", is_optional=True, is_typed=True)
 
@@ -246,6 +287,8 @@ class Carrier:
         rec, now = self._rec, index.value if type(index) is Host else index
         if growing.at_front or type(now) is not int:
             raise self.refusal(growing)
+        if growing.positions is not None:
+            return self._filled_item(growing, index)
         growing.at_front = False
         if type(index) is int and 0 <= index < len(growing.base):
             return growing.base[index]
@@ -253,7 +296,23 @@ class Carrier:
         back = rec.compute(f"-{at} if {at} < 0 else {self.length(growing).name} - {at}", is_typed=True)
         if not rec.guard(f"0 < {back.name} <= len({growing.name})"):
             raise self.refusal(growing)
-        entry = f"{growing.name}[-{back.name}]"
+        return self._entry(growing, back)
+
+    def _filled_item(self, growing: Growing, index: Any) -> Any:
+        rec, position = self._rec, self._position(growing, index)
+        back = rec.compute(f"{rec.code(growing.positions)}.back({position})", is_typed=True)
+        if rec.guard(f"{back.name} > 0"):
+            return self._entry(growing, back)
+        if rec.guard(f"{back.name} < 0"):
+            raise self.refusal(growing)
+        return (
+            rec.compute(f"{rec.code(growing.base)}[{position}]")
+            if type(index) is Host
+            else growing.base[index]
+        )
+
+    def _entry(self, growing: Growing, back: Host) -> Any:
+        rec, entry = self._rec, f"{growing.name}[-{back.name}]"
         shape, *hosts = eval(entry, rec.names)
         rec.guard(f"{entry}[0] is {rec.code(shape)}")
         if shape.avals and rec.fixed(back) > DEEPEST_TAIL:

@@ -13,7 +13,6 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Number
 from types import CodeType
 from typing import Any
 
@@ -34,6 +33,7 @@ from reroll.ir.source import Place, nested_codes
 from reroll.provenance import Copied
 
 RESULT, EXHAUSTED = ".result", ".exhausted"  # what a hook gives besides variables
+CHANGED = ".changed"  # with a number: the variable for what a loop writes to one container
 
 _JOINS = frozenset({"stack", "array", "asarray", "concatenate", "sum", "len"})
 ADAPTERS = frozenset({"zip", "enumerate", "reversed", "product", "combinations", "pairwise"})
@@ -44,7 +44,7 @@ DEEPEST_TAIL = 8  # how far from its end a growing list can be read
 
 @dataclass(eq=False)
 class LoopSyntax:
-    """A loop, a comprehension or the `sum` of one, and what the rest of its function does with it."""
+    """A loop, a comprehension or a call that takes one, and what the rest of its function does with it."""
 
     node: Any
     function: FunctionSyntax
@@ -77,7 +77,9 @@ class LoopSyntax:
 
     def is_observed(self, name: str) -> bool:
         """Whether anything but this run of the loop may read the variable."""
-        if self.sees_all or name == RESULT or not all(id(use) in self._inside for use, _ in self._uses(name)):
+        if self.sees_all or name.startswith((RESULT, CHANGED)):
+            return True
+        if not all(id(use) in self._inside for use, _ in self._uses(name)):
             return True
         if self.outermost is self.node:
             return False
@@ -194,11 +196,18 @@ def _joined_argument(node: Any) -> Any:
 
 
 def comprehension_of(node: Any) -> Any:
-    """The one that `node` is, or sums."""
+    """The one that `node` is, sums or lists."""
     match node:
+        case ast.Call(ast.Name("list" | "tuple"), [ast.GeneratorExp() as listed], []):
+            return listed
+        case ast.Call(ast.Name("sum"), [ast.GeneratorExp() as summed, _], []):
+            return summed
+        case ast.Call(ast.Name("sum"), [ast.GeneratorExp() as summed], [ast.keyword("start")]):
+            return summed
         case ast.Call(ast.Name("sum"), [ast.GeneratorExp() | ast.ListComp() as summed, *start], []):
-            are_numbers = all(isinstance(e, ast.Constant) and isinstance(e.value, Number) for e in start)
-            return summed if are_numbers else None
+            return (
+                summed if len(start) < 2 and all(isinstance(each, ast.Constant) for each in start) else None
+            )
     return node if isinstance(node, ast.ListComp) else None
 
 

@@ -10,6 +10,7 @@ import jax
 
 from reroll.capture.calls import Caller
 from reroll.capture.carrier import Carrier
+from reroll.capture.changes import Changes, Writes
 from reroll.capture.hooks import RESULT, comprehension_of, definition_behind
 from reroll.capture.loops import ENDLESS, Flow, LoopRunner, Unread
 from reroll.capture.native import Native
@@ -19,7 +20,7 @@ from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.scopes import Scope, annotation_names, bind_arguments, called_at, desugared, locals_of
 from reroll.capture.session import UNBOUND, active
 from reroll.capture.source import FunctionSyntax, bound_names, repeated_part
-from reroll.capture.values import Host, Items, Method, Routine, now
+from reroll.capture.values import NUMBERS, Host, Items, Method, Routine, is_array, is_numpy, now
 from reroll.ir.source import Place, nested_codes
 from reroll.provenance import is_library_file
 
@@ -35,10 +36,12 @@ _MOST_UNROLLED = 1024
 
 
 class Interpreter:
-    def __init__(self, unrolled: set[Any], check_function: Callable[..., None], trap: Any) -> None:
+    def __init__(
+        self, unrolled: set[Any], writes: Writes, check_function: Callable[..., None], trap: Any
+    ) -> None:
         self.rec = rec = PathRecorder()
-        self.state = Carrier(rec)
-        self.ops = Operators(rec, self.state)
+        self.state, self.changes = Carrier(rec), Changes(rec, writes)
+        self.ops = Operators(rec, self.state, self.changes)
         native = Native(self.ops, functools.partial(check_function, deeply=True), trap)
         self.calls = Caller(self.ops, native, self._call_function)
         rec.call, rec.run = self.calls.call, self._run
@@ -232,8 +235,13 @@ class Interpreter:
         elif isinstance(target, ast.Subscript):
             place = self._values([target.value, target.slice], scope)
             old, store = ops.item(*place), functools.partial(ops.set_item, *place)
+        elif _is_mangled(target.attr):
+            raise Refusal(Obstacle.SYNTAX)
         else:
-            raise Refusal(Obstacle.WRITE)
+            attributes, place = self.calls.attributes, [self.value(target.value, scope), target.attr]
+            old, store = attributes.get(*place), functools.partial(attributes.set, *place)
+            if old is UNBOUND:
+                raise Refusal(Obstacle.RAISES)
         store(self._apply(node, scope, ops.binary, name, old, self.value(value, scope), in_place=True))
 
     def _test(self, node: ast.expr, scope: Scope) -> bool:
@@ -268,8 +276,9 @@ class Interpreter:
         names = [*bound_names(repeated_part(node)), RESULT]
         if any(scope.home_of(name) is not scope for name in names):
             raise Refusal(Obstacle.WRITE)
+        names += self.changes.by_name
         iterate = functools.partial(self.iteration, node, scope, items)
-        return LoopRunner(self.rec, self.state, key, scope.key, scope.variables, names, iterate)
+        return LoopRunner(self.rec, self.state, self.changes, key, scope.key, scope.variables, names, iterate)
 
     def _inner_loop(self, node: Any, scope: Scope) -> Flow:
         rec = self.rec
@@ -306,9 +315,19 @@ class Interpreter:
         variables[".add"] = Routine(self.calls.add_to_sum)
         return loop, scope.inner(scope.name, names, variables, self.rec.path)
 
-    def _comprehended(self, node: Any, scope: Scope, start: Any = UNBOUND) -> Any:
-        loop, inner = self.comprehension(node, scope, start)
-        inner.variables[".0"] = self.value(node.generators[0].iter, scope)
+    def start_of(self, summing: ast.Call, scope: Scope) -> Any:
+        """What `sum` starts from. Python has the iterator by then, so this may change nothing."""
+        rec, given = self.rec, [*summing.args[1:], *(each.value for each in summing.keywords)]
+        with rec.read_only():
+            start = self.value(given[0], scope) if given else 0
+        if not (is_array(now(start)) or is_numpy(now(start)) or type(now(start)) in NUMBERS):
+            raise Refusal(Obstacle.OBJECT)
+        return start
+
+    def _comprehended(self, node: Any, scope: Scope, summing: ast.Call | None = None) -> Any:
+        iterable = self.value(node.generators[0].iter, scope)
+        loop, inner = self.comprehension(node, scope, self.start_of(summing, scope) if summing else UNBOUND)
+        inner.variables[".0"] = iterable
         self._inner_loop(loop, inner)
         return self._load(".made", inner)
 
@@ -429,7 +448,7 @@ class Interpreter:
         function, kwargs = self.value(node.func, scope), dict[str, Any]()
         if function is sum and (summed := comprehension_of(node)) and summed not in self._unrolled:
             self.inner_sites.append(summed)
-            total = self._comprehended(summed, scope, *self._values(node.args[1:], scope) or [0])
+            total = self._comprehended(summed, scope, node)
             self.inner_sites.pop()
             return total
         if (

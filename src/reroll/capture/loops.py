@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reroll.capture.carrier import Carrier, Structure
+from reroll.capture.changes import Changes
 from reroll.capture.recorder import BodyPath, CodeLine, PathRecorder, Register
 from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.session import UNBOUND
@@ -55,6 +56,7 @@ class LoopRunner:
 
     rec: PathRecorder
     state: Carrier
+    changes: Changes
     key: Hashable  # the same on every path of the outer loops
     scope: Hashable  # likewise, and the same for the nested loops of one function
     variables: dict[str, Any]  # the function's
@@ -80,6 +82,7 @@ class LoopRunner:
         """End the segment that leads to the loop."""
         outer = self.rec.path.variables
         outer.update({name: value.load() for name, value in outer.items() if type(value) is Unread})
+        self.changes.read_into(self.variables)
         shapes, stores = self._store(range(len(self.names)))
         self.rec.do(stores)
         self.rec.do(f"{self.rec.code(self.rec.steps)}.extend(({self.rec.end_segment()}, 1))")
@@ -96,6 +99,7 @@ class LoopRunner:
             rec.path.overwritten.update(self.names)
         for variable, name in enumerate(self.names):
             self.variables[name] = self._load(variable, shapes[variable])
+        self.changes.fill_from(self.variables)
         return flow
 
     def run(self, shapes: Shapes, trips: int) -> tuple[Flow, Shapes]:
@@ -180,12 +184,17 @@ class LoopRunner:
 
         loaded: dict[int, Any] = {variable: unread(variable) for variable in range(len(self.names))}
         self.variables.update(zip(self.names, loaded.values()))
+        self.variables.update({name: self.variables[name].load() for name in self.changes.by_name})
+        self.changes.fill_from(self.variables)
         flow = self.iterate(Host(self._counter, number))
+        self.changes.read_into(self.variables)
         flow = Flow.NEXT if flow is Flow.CONTINUE else flow
         changed = [
             at
             for at, name in enumerate(self.names)
-            if self.variables[name] is not loaded[at] or name in path.overwritten
+            if self.variables[name] is not loaded[at]
+            or name in path.overwritten
+            or name in self.changes.by_name
         ]
         writes, stores = self._store(changed)
         segment = rec.end_segment()

@@ -152,10 +152,8 @@ class Native:
         So it gets the function itself, once `checked`, which interprets it, has shown it to be harmless.
         """
         rec = self._rec
-        changeable, rec.path.made = rec.path.made, {}  # a change would happen twice
-        with Sandbox().entered():
+        with rec.read_only(), Sandbox().entered():  # a change would happen twice
             self.run(checked, args, kwargs, policy, transforms=True)
-        rec.path.made = changeable
 
         def given(value: Any) -> Any:
             if not self._is_lasting(value):
@@ -189,6 +187,11 @@ class Native:
     def _hand_over(self, args: list[Any]) -> None:
         """JAX keeps the trace of a function, so a second use would not see what the closure holds by then."""
         rec, items = self._rec, [item for arg in args if type(arg) in (list, tuple) for item in arg]
+        for each in args + items if rec.changed else ():
+            if type(each) is Routine and not rec.is_made(each):  # a bound method, which equals the last one
+                raise Refusal(Obstacle.CLOSURE)
+            if self._is_lasting(each):
+                self._check_jitted(each)
         for routine in {each for each in args + items if type(each) is Routine and rec.is_made(each)}:
             if not rec.path.made.pop(id(routine), None):
                 raise Refusal(Obstacle.CLOSURE)
@@ -317,6 +320,8 @@ class Native:
             return rec.lifted(value) if is_array(value.value) and policy is not _as_it_is else policy(value)
         if is_array(value) or (is_plain_atom(value) and not _is_programs_class(value)):
             return value
+        if (type(value) is Routine and value.is_pytree) or (is_record(value) and rec.is_changed(value)):
+            raise Refusal(Obstacle.OBJECT)
         if (parts := parts_of(value)) and (children := _which_are_children(value, *parts)) is not None:
             functions = functions and not is_record(value)
             items = [
@@ -339,6 +344,8 @@ class Native:
     def _copy(self, original: Any, copy: Any, policy: Policy) -> Any:
         """Where JAX may hand `copy` back as it is, it stands for `original`, and neither may change."""
         if policy in (_as_it_is, self._unless_array) and not isinstance(copy, tuple):
+            if self._rec.is_changed(original):
+                raise Refusal(Obstacle.OBJECT)
             self._rec.freeze(original)
             self._rec.identify(copy, self._rec.token(original))
         return copy

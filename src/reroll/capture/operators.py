@@ -1,5 +1,6 @@
 """Operators, subscripts and iteration, on each kind of value. Whatever is not listed is refused."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +11,9 @@ import jax
 import numpy as np
 
 from reroll.capture import arrays
-from reroll.capture.carrier import Carrier
+from reroll.capture.carrier import Carrier, Growing
+from reroll.capture.changes import LONGEST_CARRIED, Changes
+from reroll.capture.hooks import DEEPEST_TAIL
 from reroll.capture.recorder import PathRecorder
 from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.values import (
@@ -42,12 +45,14 @@ OPERATORS = {
 }  # fmt: skip
 _COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 _SIGNS = {"neg": "-", "pos": "+", "invert": "~"}
+_COLLECTIONS = list, dict, set, frozenset, collections.deque
 _LONGEST_UNROLLED = 4096
 
 
 class Operators:
-    def __init__(self, rec: PathRecorder, state: Carrier) -> None:
-        self.rec, self.state = rec, state
+    def __init__(self, rec: PathRecorder, state: Carrier, changes: Changes) -> None:
+        self.rec, self.state, self.changes = rec, state, changes
+        self.removals = collections.Counter[int]()  # of keys, by the id of the dict
 
     # --- Python values ---
 
@@ -79,11 +84,10 @@ class Operators:
         )
 
     def _is_settled(self, value: Any) -> bool:
-        """Whether it is plain data, and holds no list that has grown only for the interpreter."""
-        lists = self.rec.lists
-        return is_plain(value) and not (
-            lists and any(id(part) in lists for part in _mutable_parts(value, set()))
-        )
+        """Whether it is plain data, and holds nothing that has changed only for the interpreter."""
+        lists, changed = self.rec.lists, self.rec.changed
+        parts = map(id, _mutable_parts(value, set())) if lists or changed else ()
+        return is_plain(value) and not any(part in lists or part in changed for part in parts)
 
     def varies(self, value: Any) -> bool:
         if type(value) is slice:
@@ -218,7 +222,7 @@ class Operators:
             return self.rec.guard(value.name)
         if growing := self.state.growing_of(value):
             return self.truth(self.state.length(growing))
-        is_known = type(value) in (list, dict, set, frozenset) or is_tuple(value) or is_plain_atom(value)
+        is_known = type(value) in _COLLECTIONS or is_tuple(value) or is_plain_atom(value)
         if is_known and not is_written_in_python(type(value), "__bool__"):
             return bool(value)
         if type(value) is Routine:
@@ -285,7 +289,9 @@ class Operators:
         if kind is At:
             return rec.made(self._indexed(container.array, index))
         if growing := self.state.growing_of(container):
-            return self.state.item(growing, index)
+            return self._slice(growing, index) if type(index) is slice else self.state.item(growing, index)
+        if kind is collections.deque and type(index) is not slice:
+            return self.item(list(container), self.fixed(index))
         if special := self.special(container, "__getitem__"):
             return special(index)
         if issubclass(kind, type):
@@ -299,6 +305,12 @@ class Operators:
         result = container[self.fixed(index)]
         return rec.made(result) if type(index) is slice and kind is list else result
 
+    def _slice(self, growing: Growing, index: slice) -> list[Any]:
+        positions = self.evaluate("range({})[{}]", self.state.length(growing), index)
+        if (count := self.rec.fixed(self.length(positions))) > DEEPEST_TAIL:
+            raise self.state.refusal(growing)
+        return self.rec.made([self.state.item(growing, self.item(positions, at)) for at in range(count)])
+
     def fixed(self, index: Any) -> Any:
         if type(index) is slice:
             return slice(*map(self.fixed, (index.start, index.stop, index.step)))
@@ -306,9 +318,19 @@ class Operators:
         return tuple(map(self.fixed, index)) if type(index) is tuple else self.rec.fixed(index)
 
     def set_item(self, container: Any, index: Any, value: Any) -> None:
-        is_own = id(container) in self.rec.path.made and id(container) not in self.rec.lists
-        if not is_own or type(container) not in (list, dict) or not is_key(index := self.fixed(index)):
+        rec, growing = self.rec, self.state.growing_of(container)
+        if growing and growing.positions is not None:
+            return self.state.put(growing, index, value)
+        if type(container) not in (list, dict):
             raise Refusal(Obstacle.WRITE)
+        if id(container) not in rec.path.made and not rec.is_changed(container):
+            if type(container) is list and (type(index) is Host or len(container) > LONGEST_CARRIED):
+                raise self.changes.as_filled(container)
+            if self.varies(index):  # each key would be a path
+                raise Refusal(Obstacle.WRITE)
+        if not is_key(index := self.fixed(index)):
+            raise Refusal(Obstacle.WRITE)
+        self.changes.allow(container, [index])
         container[index] = value
 
     # --- Iteration ---
@@ -321,12 +343,7 @@ class Operators:
                 raise Refusal(Obstacle.OBJECT)
             return length
         held = now(value)
-        if not (
-            is_array(held)
-            or type(held) in (list, dict, set, frozenset)
-            or is_tuple(held)
-            or is_plain_atom(held)
-        ):
+        if not (is_array(held) or type(held) in _COLLECTIONS or is_tuple(held) or is_plain_atom(held)):
             raise Refusal(Obstacle.OBJECT)
         if type(value) is Host and not is_array(held) and type(held) is not np.ndarray:
             return self.rec.compute(f"len({value.name})", is_optional=type(held) is not range, is_typed=True)
@@ -344,7 +361,9 @@ class Operators:
         if type(value) is set and len(value) > 1 and rec.is_made(value):
             raise Refusal(Obstacle.ITERABLE)
         if type(now(value)) in (dict, set, frozenset):
-            return self.view(self.opened(value), iter)
+            return self.view(self.opened(value), "keys")
+        if type(value) is collections.deque:
+            return self._checked(value, len(value), functools.partial(_still_runs, iter(value)))
         held = now(value)
         if growing := self.state.growing_of(value):
             raise self.state.refusal(growing)
@@ -367,14 +386,24 @@ class Operators:
 
         return Items(length, at, is_intact)
 
-    def view(self, collection: Any, contents: Callable[[Any], Any]) -> Items:
-        """The `contents` of a dict or a set, which must stay as it is meanwhile."""
+    def view(self, collection: Any, part: str) -> Items:
+        """A dict's "keys", "values" or "items", or a set's members. Meanwhile no key may come or go."""
+        contents = operator.methodcaller(part) if part != "keys" else iter
+        if not self.rec.is_made(collection):
+            return self._checked(tuple(contents(collection)), len(collection), lambda: True)
+        keys, removals = tuple(collection), self.removals[id(collection)]
 
-        def held() -> list[int]:
-            return list(map(id, [*collection, *(collection.values() if type(collection) is dict else ())]))
+        def is_intact() -> bool:
+            return len(collection) == len(keys) and self.removals[id(collection)] == removals
 
-        before, items = held(), tuple(contents(collection))
-        return self._checked(items, len(items), lambda: not self.rec.is_made(collection) or held() == before)
+        def at(index: Any) -> Any:
+            if not is_intact():
+                raise Refusal(Obstacle.ITERABLE)
+            if part == "keys":
+                return self.item(keys, index)
+            return self.item(tuple(contents(collection)), index)
+
+        return Items(len(keys), at, is_intact)
 
     def _nth(self, numbers: range, at: Any) -> Any:
         if type(at) is not Host:
@@ -392,6 +421,15 @@ class Operators:
         yield from map(items.at, range(length))
         if not items.is_intact():
             raise Refusal(Obstacle.ITERABLE)
+
+
+def _still_runs(iterator: Iterator[Any]) -> bool:
+    """That of a deque does not, once the deque has changed."""
+    try:
+        next(iterator, None)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _has_container(parts: Iterable[Any]) -> bool:

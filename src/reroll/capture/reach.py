@@ -68,7 +68,11 @@ def _holders(values: Iterable[Any]) -> list[Any]:
     return [
         value
         for value in values
-        if (value.dtype.hasobject if type(value) is np.ndarray else gc.is_tracked(value))
+        if (
+            value.dtype.hasobject
+            if type(value) is np.ndarray
+            else type(value) is dict or gc.is_tracked(value)
+        )
         and not issubclass(type(value), jax.core.Tracer | jax.Array)
     ]
 

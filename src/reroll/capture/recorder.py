@@ -5,9 +5,10 @@ interpreter relied on. A `Segment` is its equations, or those between two inner 
 """
 
 import collections
+import contextlib
 import itertools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CellType
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from reroll._jax.sandbox import Sandbox
+from reroll.capture.reach import instance_dict
 from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.values import NUMBERS, Host, is_array, is_numpy, is_streamable, is_tuple
 
@@ -103,6 +105,7 @@ class PathRecorder:
         self.logs: list[list[Any]] = [self.steps]  # all that grows as paths run
         self.definers: dict[Any, Segment] = {}  # by variable, once the segment has ended
         self.lists: dict[int, Any] = {}  # the growing ones, by the id of their `list`
+        self.changed: set[int] = set()  # the ids of the containers from before the loop that it changes
         self.cells: dict[int, tuple[CellType, Any]] = {}  # those to be set afterwards, by id
         self.trips = 1  # a guess at how often the present path will run
         self.in_transformation = 0
@@ -147,9 +150,10 @@ class PathRecorder:
         elif is_streamable(value):
             typed = f"{self.code(jax.typeof)}({name}) == {self.code(jax.typeof(value))}"
             guard = f"{self.code(is_streamable)}({name}) and {typed}"
-        elif kind is list and id(value) not in self.lists:
-            guard += f" and {self.code(id)}({name}) not in {self.code(self.lists)}"
-        elif not (kind in NUMBERS or kind in (str, range, dict) or is_numpy(value) or is_tuple(value)):
+        elif kind in (list, dict) and id(value) not in self.lists and id(value) not in self.changed:
+            others = [self.lists] * (kind is list) + [self.changed] * bool(self.changed)
+            guard += "".join(f" and {self.code(id)}({name}) not in {self.code(each)}" for each in others)
+        elif not (kind in NUMBERS or kind in (str, range) or is_numpy(value) or is_tuple(value)):
             self.path.lines.append(CodeLine(name, code, f"{name} is {self.code(value)}", origin=origin))
             return value
         self.path.lines.append(CodeLine(name, code, "" if is_typed else guard, is_optional, origin=origin))
@@ -257,6 +261,15 @@ class PathRecorder:
         self._tokens.setdefault(id(value), (value, None, self.path))
         return value
 
+    @contextlib.contextmanager
+    def read_only(self) -> Iterator[None]:
+        """Meanwhile nothing that exists already may be changed, and no loop is captured."""
+        changeable, self.path.made = self.path.made, {}
+        self.in_transformation += 1
+        yield
+        self.path.made = changeable
+        self.in_transformation -= 1
+
     def freeze(self, value: Any) -> None:
         """From now on no path may change `value`, since a copy of it would miss the change."""
         for path in self.path.nest():
@@ -266,7 +279,11 @@ class PathRecorder:
         """Whether it is, or stands for, an object of one iteration."""
         return id(value) in self._tokens or self.sandbox.owns(value)
 
-    def identify(self, value: Any, token: Host) -> Any:
+    def is_changed(self, value: Any) -> bool:
+        """Whether it is from before the loop, and the loop writes to its items or its attributes."""
+        return bool(self.changed) and (id(value) in self.changed or id(instance_dict(value)) in self.changed)
+
+    def identify(self, value: Any, token: Any) -> Any:
         self._tokens[id(value)] = value, token, self.path
         return value
 

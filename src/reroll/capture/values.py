@@ -50,6 +50,7 @@ class Routine(Internal):
 
     invoke: Callable[..., Any]
     for_jax: Callable[..., Any] | None = None  # what JAX runs, if this was made to be handed to it
+    is_pytree: bool = False  # whether JAX would take the real one apart
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         assert self.for_jax is not None
