@@ -464,6 +464,18 @@ def joins(x, xs):
 
 
 @program
+def joins_by_rank(x, xs):
+    scalars, vectors, matrices = [], [x.astype(int)], []
+    for z in xs:
+        scalars.append(z[0] + 1)
+        vectors.append(z + 1)
+        matrices.append(jnp.outer(z, x[:2]))
+    wide = jnp.hstack(scalars), jnp.hstack(vectors), jnp.hstack(matrices)
+    tall = jnp.vstack(vectors), jnp.vstack(matrices), jnp.vstack(scalars)
+    return wide, tall, jnp.column_stack(vectors), jnp.column_stack(matrices), jnp.column_stack(scalars)
+
+
+@program
 def slices_of_a_growing_list(x, xs):
     path = [x]
     for i in range(N):

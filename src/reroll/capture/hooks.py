@@ -35,7 +35,7 @@ from reroll.provenance import Copied
 RESULT, EXHAUSTED = ".result", ".exhausted"  # what a hook gives besides variables
 CHANGED = ".changed"  # with a number: the variable for what a loop writes to one container
 
-_JOINS = frozenset({"stack", "array", "asarray", "concatenate", "sum", "len"})
+_JOINS = frozenset("stack vstack hstack column_stack array asarray concatenate sum len".split())
 ADAPTERS = frozenset({"zip", "enumerate", "reversed", "product", "combinations", "pairwise"})
 _SEES_ALL = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint", "f_locals"})
 _LOOPS = ast.For, ast.While, ast.AsyncFor, *COMPREHENSIONS

@@ -21,6 +21,13 @@ from reroll.ir.source import Place
 from reroll.tape.model import Body, Queue, Tape
 from reroll.tape.primitive import run
 
+# What each does with scalars, with vectors, and with larger arrays.
+_BY_RANK: dict[Any, tuple[Any, Any, Any]] = {
+    jnp.vstack: (None, (jnp.stack, 0), (jnp.concatenate, 0)),
+    jnp.hstack: ((jnp.stack, 0), (jnp.concatenate, 0), (jnp.concatenate, 1)),
+    jnp.column_stack: (None, (jnp.stack, 1), (jnp.concatenate, 1)),
+}
+
 
 @dataclass(eq=False)
 class Stacked:
@@ -67,9 +74,21 @@ def _without_rows(function: Any, items: list[Any], args: Any, kwargs: dict[str, 
     are_numbers = all(isinstance(each, Stacked | jax.Array | int | float) for each in (*args, *items))
     if function is sum and is_flat and are_numbers and len(args) < 2 and not kwargs:
         return _sum(items, *args)
+    if is_flat and not args and not kwargs and (spelt_out := _spelt_out(function, items)):
+        function, kwargs = spelt_out[0], {"axis": spelt_out[1]}
     converts = any(function is each for each in (jnp.array, jnp.asarray))
     joins = is_flat and any(function is each for each in (jnp.stack, jnp.concatenate))
     return _joined(function, items, args, kwargs) if converts or joins else None
+
+
+def _spelt_out(function: Any, items: list[Any]) -> tuple[Any, int] | None:
+    """The join and the axis that `vstack` or the like comes to, if the items are arrays of one rank."""
+    forms = next((forms for known, forms in _BY_RANK.items() if known is function), None)
+    if not forms or not all(isinstance(item, Stacked | jax.Array) for item in items):
+        return None
+    avals = [item.avals[0] if type(item) is Stacked else jax.typeof(item) for item in items]
+    is_usual = all(aval.ndim == avals[0].ndim and not aval.weak_type for aval in avals)
+    return forms[min(avals[0].ndim, 2)] if is_usual else None
 
 
 def _runs(items: list[Any]) -> list[Any]:
