@@ -146,7 +146,7 @@ AROUND_INNER = [  # what stands before an inner loop, in it, and after it
     ("line = [last]", "line.append(x)", "last = line"),
 ]
 ENDINGS = """jnp.stack(out)|jnp.array(out)|sum(out)|len(out)|out[-1]|jnp.concatenate(out)
-|jnp.vstack(out)|jnp.hstack(out)|jnp.column_stack(out)
+|sum((z for z in xs), out[-1])|jnp.vstack(out)|jnp.hstack(out)|jnp.column_stack(out)
 |jnp.stack(out, axis=1)|out|out[::3]|jnp.array([[a * b for b in xs[:7, 0]] for a in xs[:{trips}, 1]])
 |sum(jnp.sin(z) for z in xs[:{trips}])|[z * k for k, z in enumerate(xs[:{trips}]) if k % 3]
 |sum((z * body.step(1) for z in xs[:{trips}]), jnp.ones_like(x))|sum((z for z in xs if s['t'] > 1), start=y)

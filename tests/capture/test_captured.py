@@ -490,6 +490,18 @@ def generators_listed_and_summed(x, xs):
 
 
 @program
+def list_read_in_the_start_of_a_sum(x, xs):
+    rows, others, more = [], [jnp.sin(z) for z in xs], [z + 1 for z in xs]
+    for z in xs:
+        rows.append(z + x)
+    return (
+        sum((z for z in xs), len(rows)),
+        sum((z for z in xs), start=others[-1]),
+        sum((z for z in xs), jnp.stack(more).mean(0)),
+    )
+
+
+@program
 def modules_of_equinox(x, xs):
     class Damped(eqx.Module):
         cell: eqx.nn.GRUCell

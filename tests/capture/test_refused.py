@@ -572,6 +572,28 @@ def method_that_is_a_pytree(x, xs):
     return x
 
 
+@refused("RAISES", "model.scale")
+def module_that_warns_of_each_method(x, xs):
+    class Model(eqx.Module):
+        layer: object
+
+        def scale(self, z):
+            return z / 2
+
+    model = Model(jax.vmap(eqx.nn.Linear(3, 3, key=jax.random.key(0))))
+    for _ in range(N):
+        x = model.scale(x)
+    return x
+
+
+@refused("OBJECT", "jax.checkpoint(layer)")
+def module_that_cannot_be_hashed(x, xs):
+    layer = eqx.nn.Linear(3, 3, key=jax.random.key(0))
+    for _ in range(N):
+        x = jax.checkpoint(layer)(x)
+    return x
+
+
 @pytest.mark.parametrize(("function", "obstacle", "code"), PROGRAMS)
 def test_it_runs_and_the_remark_says_why(function, obstacle, code, eagerly):
     place, remark = min(compared(function).items())

@@ -11,6 +11,7 @@ from jax import lax
 
 from reroll.capture.assembly import Assembly, Sink
 from reroll.capture.carrier import (
+    ANONYMOUS,
     ArrayPart,
     ContainerPart,
     Growing,
@@ -92,6 +93,8 @@ class _Builder:
                 for entries in node.growing.instances:
                     self._made[id(entries)] += self.items(node.growing, entries)
             return self._made[id(token)]
+        if token is ANONYMOUS:
+            return value
         return self._made.setdefault(id(token), value) if type(token) is object else token
 
     def items(self, growing: Growing, entries: list[Any]) -> list[Any]:

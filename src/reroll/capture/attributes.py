@@ -136,6 +136,8 @@ class AttributeLookup:
         if is_tuple(value) and name in ("_replace", "_asdict") and _is_generated(found):
             return self._rec.made(Method(value, name))
         if type(found) in (FunctionType, JitFunction):
+            if is_module:
+                getattr(value, name)  # making that pytree may warn
             return self._bound(found, value, is_pytree=is_module)
         if type(found) in (staticmethod, classmethod):
             return self._of_class(kind, name)

@@ -32,12 +32,12 @@ from reroll.capture.values import (
     class_attribute,
     is_array,
     is_from_jax,
+    is_immutable,
     is_key,
     is_named_tuple,
     is_numpy,
     is_opaque,
     is_plain,
-    is_plain_atom,
     is_record,
     is_simple_class,
     is_tuple,
@@ -89,7 +89,7 @@ _READING_METHODS = frozenset(
     """item tolist astype reshape ravel flatten copy sum mean max min dot bit_length
     is_integer startswith endswith lower upper index count""".split()
 )
-_DEQUE_ENDS = "append", "appendleft", "pop", "popleft"
+_DEQUE_ENDS = {"append": 1, "appendleft": 1, "pop": 0, "popleft": 0}  # each with its number of arguments
 _MOST_COMBINED = 1 << 22  # tuples from `product` or `combinations`
 
 
@@ -205,7 +205,7 @@ class Caller:
             return self._native.method(method, args, kwargs)
         if type(receiver) is list and name in ("append", "extend", "insert", "pop") and not kwargs:
             return self._change_list(receiver, name, args)
-        if type(receiver) is collections.deque and name in _DEQUE_ENDS and not kwargs:
+        if type(receiver) is collections.deque and _DEQUE_ENDS.get(name) == len(args) and not kwargs:
             ops.changes.allow(receiver)
             return getattr(receiver, name)(*args)
         if is_tuple(receiver) and name in ("_replace", "_asdict"):
@@ -250,8 +250,12 @@ class Caller:
         if name == "copy" and not args:
             return rec.made(dict(mapping))
         if name == "update":
-            self._ops.changes.allow(mapping, new := self._dict(*args, **kwargs))
-            return mapping.update(new)
+            is_lazy = len(args) == 1 and type(args[0]) is Items  # it may be reading this dict
+            parts = ([[pair]] for pair in self._ops.each(args[0])) if is_lazy else [args]
+            for new in itertools.chain((self._dict(*part) for part in parts), [kwargs]):
+                self._ops.changes.allow(mapping, new)
+                mapping.update(new)
+            return None
         if name not in ("get", "pop", "setdefault") or not is_key(key := self._ops.fixed(args[0])):
             raise Refusal(Obstacle.CALL)
         if name == "pop":
@@ -329,13 +333,10 @@ class Caller:
         total = self._ops.evaluate("sum({}, {})", leading[1:], start) if leading[1:] else start
         return functools.reduce(functools.partial(self._ops.binary, "add"), items[len(leading) :], total)
 
-    def add_to_sum(self, total: Any, item: Any) -> Any:
+    def add_to_sum(self, total: Any, item: Any, is_listed: bool) -> Any:
         """One step of `sum`, which adds Python's own floats more exactly than `+` does."""
-        if (
-            not all(is_array(each) or is_plain_atom(each) for each in (now(total), now(item)))
-            and self._rec.changed
-        ):
-            raise Refusal(Obstacle.OBJECT)  # a list's items are added only once all of them are made
+        if is_listed and not is_immutable(item):  # the later items are made before it is added
+            raise Refusal(Obstacle.OBJECT)
         if (
             {type(now(total)), type(now(item))} <= {int, bool}
             or type(now(item)) not in NUMBERS

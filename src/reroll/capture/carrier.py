@@ -27,6 +27,8 @@ from reroll.capture.values import (
 )
 from reroll.provenance import is_jax_own
 
+ANONYMOUS = None  # the token of a tuple that an iteration makes
+
 # --- The nodes of a shape ---
 
 
@@ -50,7 +52,7 @@ class FixedPart:
 
 
 class ContainerPart(NamedTuple):
-    """Takes a token unless it is a tuple, and then what its items take."""
+    """Takes a token, and then what its items take."""
 
     kind: type
     keys: Any
@@ -128,9 +130,7 @@ def built(shape: Structure, hosts: Iterable[Any], arrays: Iterable[Any], make: C
 
     def build(node: Any) -> Any:
         if type(node) is ContainerPart:
-            token = None if issubclass(node.kind, tuple) else host()
-            value = rebuilt(node.kind, node.keys, list(map(build, node.items)))
-            return value if issubclass(node.kind, tuple) else make(node, token, value)
+            return make(node, host(), rebuilt(node.kind, node.keys, list(map(build, node.items))))
         if type(node) in (ArrayPart, InnerList):
             return make(node, host(), array() if type(node) is ArrayPart else None)
         return host() if type(node) is VaryingPart else Lost() if node is Lost else node.value
@@ -176,11 +176,13 @@ class Carrier:
             return InnerList(growing) if growing.site else FixedPart(value, id(value))
         if rec.is_changed(value):
             return FixedPart(value, id(value))
+        if type(value) is tuple and not value:  # there is only one
+            return FixedPart(value, id(value))
         if type(value) is not Host and (parts := self._parts(value)):
             keys, items = parts
             rec.freeze(value)
             self._copied[id(value)] = value
-            hosts += [] if isinstance(value, tuple) else [rec.token(value)]
+            hosts.append(ANONYMOUS if self._is_new_tuple(value) else rec.token(value))
             nodes = tuple(self._split(item, hosts, arrays) for item in items)
             return ContainerPart(type(value), keys, nodes, repr(keys))
         is_data = type(value) in NUMBERS or type(value) in (str, range) or is_numpy(value)
@@ -192,6 +194,18 @@ class Carrier:
             return VaryingPart(kind)
         is_own = rec.is_made(value) or issubclass(type(value), Internal | slice)
         return Lost if is_own else FixedPart(value, id(value))
+
+    def _is_new_tuple(self, value: Any) -> bool:
+        """Whether an iteration has just put it together. One of mere constants can stand for itself."""
+        rec = self._rec
+
+        def is_new(item: Any) -> bool:
+            is_own = issubclass(type(item), Internal | slice) or (
+                rec.is_made(item) and not rec.is_changed(item)
+            )
+            return is_own or self._is_new_tuple(item)
+
+        return isinstance(value, tuple) and not rec.is_made(value) and any(map(is_new, value))
 
     def _parts(self, value: Any) -> tuple[Any, list[Any]] | None:
         if self._rec.is_made(value) and is_simple_class(type(value)) and not is_jax_own(type(value)):

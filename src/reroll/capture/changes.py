@@ -6,6 +6,7 @@ container holds the interpreter's values, so that every alias sees them. It is p
 
 import collections
 import contextlib
+import gc
 import sys
 import threading
 import traceback
@@ -22,6 +23,9 @@ from reroll.capture.values import is_key, now
 from reroll.provenance import is_library_file
 
 LONGEST_CARRIED = 32  # items of a list or a deque that is state as a whole
+_CONTAINERS = dict, list, collections.deque
+_DICT_VIEWS: tuple[Any, ...] = {}.keys(), {}.values(), {}.items()
+_DICT_ITERATORS = tuple(type(way(view)) for way in (iter, reversed) for view in _DICT_VIEWS)
 
 
 class Changed:
@@ -35,6 +39,8 @@ class Changed:
     def add_keys(self, keys: Iterable[Any]) -> bool:
         """Call this before they are written. Returns whether any is new."""
         new = {key: self.container.get(key, UNBOUND) for key in keys if key not in self.before}
+        if any(value is UNBOUND for value in new.values()) and _is_iterated(self.container):
+            raise Refusal(Obstacle.WRITE)  # a key that comes and goes may move the others
         self.before |= new
         return bool(new)
 
@@ -115,7 +121,11 @@ class Changes:
                 self._new_write = rec.site, rec.scope
             return
         container = _contents_of(self._original(target))
-        if type(container) is dict and (not all(map(is_key, container)) or "__builtins__" in container):
+        if type(container) not in _CONTAINERS or (
+            type(container) is dict and not all(map(is_key, container))
+        ):
+            raise Refusal(Obstacle.WRITE)
+        if type(container) is dict and "__builtins__" in container:
             raise Refusal(Obstacle.WRITE)  # functions read a module's variables without naming its dict
         if id(container) in self.writes.changed or id(container) in self.writes.filled or _is_watched():
             raise Refusal(Obstacle.WRITE)
@@ -139,7 +149,11 @@ class Changes:
 
 
 def _contents_of(target: Any) -> Any:
-    return target if type(target) in (dict, list, collections.deque) else instance_dict(target)
+    return target if type(target) in _CONTAINERS else instance_dict(target)
+
+
+def _is_iterated(container: Any) -> bool:
+    return any(isinstance(holder, _DICT_ITERATORS) for holder in gc.get_referrers(container))
 
 
 def _is_watched() -> bool:

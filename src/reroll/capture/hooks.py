@@ -106,6 +106,8 @@ class LoopSyntax:
             is_alone = self.outermost is self.node and id(use) in self._inside
             if any(isinstance(node, (*DEFINITIONS, ast.GeneratorExp)) for node in around):
                 return None
+            if any(isinstance(node, ast.Call) and comprehension_of(node) for node in around):
+                return None  # the interpreter may read it as the start of a sum
             if use in stores:
                 if not isinstance(_assigned_value(use, around), ast.List | ast.ListComp):
                     return None

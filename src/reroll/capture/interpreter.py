@@ -20,7 +20,7 @@ from reroll.capture.remarks import Obstacle, Refusal
 from reroll.capture.scopes import Scope, annotation_names, bind_arguments, called_at, desugared, locals_of
 from reroll.capture.session import UNBOUND, active
 from reroll.capture.source import FunctionSyntax, bound_names, repeated_part
-from reroll.capture.values import NUMBERS, Host, Items, Method, Routine, is_array, is_numpy, now
+from reroll.capture.values import NUMBERS, Host, Items, Method, Routine, is_array, is_immutable, is_numpy, now
 from reroll.ir.source import Place, nested_codes
 from reroll.provenance import is_library_file
 
@@ -312,7 +312,9 @@ class Interpreter:
         loop, names = desugared(node, start is not UNBOUND)
         is_dict = isinstance(node, ast.DictComp)
         variables = {".made": self.rec.made({} if is_dict else []) if start is UNBOUND else start}
-        variables[".add"] = Routine(self.calls.add_to_sum)
+        variables[".add"] = Routine(
+            functools.partial(self.calls.add_to_sum, is_listed=isinstance(node, ast.ListComp))
+        )
         return loop, scope.inner(scope.name, names, variables, self.rec.path)
 
     def start_of(self, summing: ast.Call, scope: Scope) -> Any:
@@ -445,7 +447,7 @@ class Interpreter:
         return result
 
     def _call(self, node: ast.Call, scope: Scope) -> Any:
-        function, kwargs = self.value(node.func, scope), dict[str, Any]()
+        function = self.value(node.func, scope)
         if function is sum and (summed := comprehension_of(node)) and summed not in self._unrolled:
             self.inner_sites.append(summed)
             total = self._comprehended(summed, scope, node)
@@ -458,12 +460,26 @@ class Interpreter:
             and not isinstance(node.args[0], ast.Starred)
         ):
             args = [self._consumed(node.args[0], scope)]
+            is_looked_at = isinstance(node.args[0], ast.GeneratorExp) and (
+                function is sum or function is dict
+            )
+            if is_looked_at and not all(map(is_immutable, args[0])):  # each before the next is made
+                raise Refusal(Obstacle.OBJECT)
+        elif len(node.args) == 1 and isinstance(node.args[0], ast.Starred) and node.keywords:
+            iterable = self.value(node.args[0].value, scope)
+            kwargs = self._keywords(node, scope)  # Python takes a lone iterable apart only after these
+            args = self._apply(node.args[0], scope, self.ops.listed, iterable)
+            return self._apply(node, scope, self.calls.call, function, *args, **kwargs)
         else:
             args = self._values(node.args, scope)
+        return self._apply(node, scope, self.calls.call, function, *args, **self._keywords(node, scope))
+
+    def _keywords(self, node: ast.Call, scope: Scope) -> dict[str, Any]:
+        kwargs = dict[str, Any]()
         for keyword in node.keywords:
             value = self.value(keyword.value, scope)
             kwargs = dict(**kwargs, **({keyword.arg: value} if keyword.arg else self._mapping(value)))
-        return self._apply(node, scope, self.calls.call, function, *args, **kwargs)
+        return kwargs
 
 
 def _is_mangled(name: str) -> bool:

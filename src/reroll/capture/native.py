@@ -111,7 +111,9 @@ class Native:
         if kind != "pure":
             args = (*map(self._as_routine, args[:1]), *args[1:]) if kind == "tree map" else args
             return self.run(function, args, kwargs, _as_it_is)
-        if not any(function is each for each in (jax.jvp, jax.vjp, jax.linearize)):  # they keep no trace
+        if any(function is each for each in (jax.jvp, jax.vjp, jax.linearize)):  # they keep no trace
+            _refuse_callable_trees([*args[:1], *kwargs.values()])
+        else:
             self._hand_over([*args, *kwargs.values()])
         if any(function is each for each in _CONTROL_FLOW):
             return self._control_flow(function, args, kwargs)
@@ -187,13 +189,14 @@ class Native:
     def _hand_over(self, args: list[Any]) -> None:
         """JAX keeps the trace of a function, so a second use would not see what the closure holds by then."""
         rec, items = self._rec, [item for arg in args if type(arg) in (list, tuple) for item in arg]
+        _refuse_callable_trees(args + items)
         for each in args + items if rec.changed else ():
             if type(each) is Routine and not rec.is_made(each):  # a bound method, which equals the last one
                 raise Refusal(Obstacle.CLOSURE)
             if self._is_lasting(each):
                 self._check_jitted(each)
-        for routine in {each for each in args + items if type(each) is Routine and rec.is_made(each)}:
-            if not rec.path.made.pop(id(routine), None):
+        for function in {id(each) for each in args + items if callable(each) and rec.is_made(each)}:
+            if rec.path.made.pop(function, None) is None:
                 raise Refusal(Obstacle.CLOSURE)
 
     def _transform(self, transformation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Routine:
@@ -398,6 +401,13 @@ class Native:
 
 def _as_it_is(value: Any) -> Any:
     return value
+
+
+def _refuse_callable_trees(values: list[Any]) -> None:
+    """Nothing tells whether JAX will take one apart, or call it, and then by which key it keeps the trace."""
+    for value in filter(callable, values):
+        if value.is_pytree if type(value) is Routine else jax.tree_util.is_tree_node(type(value)):
+            raise Refusal(Obstacle.OBJECT)
 
 
 def _as_policy(policy: Any) -> Any:

@@ -36,7 +36,7 @@ def reachable(roots: Iterable[Any], most: int) -> Iterator[Any]:
 
 
 def all_readable(root: Any, most: int) -> list[Any] | None:
-    """Every object that the program's code could get to from `root`. None if there are more than `most`."""
+    """Every object that the program's code could get to from `root`. None if over `most`, or unknown."""
     seen, names, modules = dict[int, Any](), set[str](), list[dict[str, Any]]()
     pending = [root]
     while pending:
@@ -44,7 +44,7 @@ def all_readable(root: Any, most: int) -> list[Any] | None:
             value = pending.pop()
             if id(value) in seen:
                 continue
-            if len(seen) == most:
+            if len(seen) == most or type(value) in weakref.ProxyTypes:
                 return None
             seen[id(value)] = value
             if issubclass(type(value), ModuleType):

@@ -191,6 +191,11 @@ def is_plain_atom(value: Any) -> bool:
     )
 
 
+def is_immutable(value: Any) -> bool:
+    """Whether no write that the interpreter allows can change it. It may hold something that can."""
+    return is_array(now(value)) or is_plain_atom(now(value)) or type(now(value)) is tuple
+
+
 def is_plain(value: Any) -> bool:
     """As `is_plain_atom`, through containers."""
     kind = type(value)
