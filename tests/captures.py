@@ -32,6 +32,8 @@ BY_NUMPY = {
 
 def described(value, arrays, identities):
     """All that Python can tell about `value`, with its arrays moved to `arrays`."""
+    if id(value) in identities and isinstance(value, list | dict):  # it may hold itself
+        return identities[id(value)][0]
     identity = identities.setdefault(id(value), (len(identities), value))[0]
     if isinstance(value, jax.Array):
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
