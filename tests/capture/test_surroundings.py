@@ -130,6 +130,27 @@ def test_a_try_ends_soon_if_a_short_loop_has_new_sizes(trips, widest, tried, cap
     assert (paths.call_count, len(tapes)) == (tried, captured)
 
 
+def test_python_skips_iterations_that_only_pass_a_state_on(tapes):
+    def fn(x):
+        state = x, ((), (None, x))
+        for _ in range(1 << 40):  # far more than Python could run
+            state = jnp.sin(state[0]), state[1]
+        return state[0]
+
+    reroll.jit(fn, cache=False).trace(X)
+    assert [tape.trips for tape in tapes] == [1 << 40]
+
+
+def test_a_closure_over_a_tracer_of_another_trace(tapes):
+    def fn(x):
+        outer = jax.custom_jvp(lambda z: sum(jnp.sin(z + i) * x for i in range(800)))
+        outer.defjvp(lambda primals, tangents: (outer(*primals), tangents[0]))
+        return outer(x)
+
+    np.testing.assert_allclose(reroll.jit(fn)(X), sum(np.sin(X + i) * X for i in range(800)), atol=1e-3)
+    assert tapes
+
+
 def test_a_notebook(tapes, tmp_path, monkeypatch):
     shells = pytest.importorskip("IPython.core.interactiveshell")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import threading
 import types
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -231,7 +233,7 @@ def tuples_from_before_keep_their_identity(x, xs):
         outer = x, i
         for j in range(5):
             pair[1] = x = jnp.sin(x)
-            made.append(outer if j % 2 else (outer, constant))
+            made.append(() + outer if j % 2 else (outer, tuple(constant)))  # noqa: RUF005
     return pair, made, pair[0] is constant, made[0][1] is constant
 
 
@@ -433,6 +435,67 @@ def failed_change_of_a_deque_during_an_outer_loop(x, xs):
                 x = jnp.sin(x) + value
                 if i == 6:
                     window.append()
+    return x
+
+
+SETTINGS = contextvars.ContextVar("settings")
+
+
+@expect("CLOSURE")
+def jitted_function_that_reads_a_context_variable(x, xs):
+    state = {"gain": x}
+    SETTINGS.set(state)
+    scaled = jax.jit(lambda z: z * SETTINGS.get()["gain"])
+    for _ in range(N):
+        state["gain"] += 1
+        x = jnp.sin(scaled(x))
+    return x
+
+
+@expect("CLOSURE")
+def jitted_function_that_imports_what_the_loop_extends(x, xs):
+    @jax.jit
+    def scaled(z):
+        from captures import LOG as entries
+
+        return z * len(entries)
+
+    for i in range(N):
+        LOG.append(i)
+        x = jnp.sin(scaled(x))
+    return x
+
+
+@expect("CLOSURE")
+def jitted_function_that_imports_from_a_library(x, xs):
+    @jax.jit
+    def scaled(z):
+        from pytest import settings
+
+        return z * settings["gain"]
+
+    with mock.patch("pytest.settings", {"gain": x}, create=True) as state:
+        for _ in range(N):
+            state["gain"] += 1
+            x = jnp.sin(scaled(x))
+    return x
+
+
+@expect("OBJECT")
+def dead_tracer_that_is_overwritten(x, xs):
+    particle = Particle(x)
+    jax.make_jaxpr(particle.step)(1.0)
+    for _ in range(N):
+        particle.at = x = jnp.sin(x)
+    return x
+
+
+@expect("OBJECT")
+def dead_tracers_that_are_only_moved(x, xs):
+    dead, state = [], {"last": x}
+    jax.make_jaxpr(lambda rows: dead.extend(rows))(xs)
+    for i in range(N):
+        state["last"], x = dead[i], jnp.sin(x)
     return x
 
 

@@ -55,6 +55,10 @@ class Sandbox:
         """Whether it belongs to a trace that was under way before this one."""
         return any(tracer._trace is trace for trace in self._outer)
 
+    def may_be_dead(self, value: Any) -> bool:
+        """Whether an earlier trace may have left it. Python can move or drop that, but no tape can."""
+        return isinstance(value, jax.core.Tracer) and not self.owns(value) and not self.is_outer(value)
+
     def new_input(self, aval: Any) -> Any:
         return self._trace.new_arg(aval, source_info_util.new_source_info())
 

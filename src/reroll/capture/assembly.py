@@ -160,6 +160,8 @@ class Assembly:
             if window:
                 self._sources[key] = Queue(aval, len(column)), _blocks(window, column, aval)
             elif column.dtype == object:
+                if any(map(self._rec.sandbox.may_be_dead, column)):
+                    raise Refusal(Obstacle.OBJECT)
                 self._sources[key] = _separate(column.tolist(), aval)
             elif aval.shape or np.ptp(column.view(np.uint8).reshape(len(column), -1), axis=0).any():
                 self._sources[key] = Queue(aval, len(column)), column

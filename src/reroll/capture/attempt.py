@@ -3,7 +3,6 @@
 import ast
 import builtins
 import gc
-import math
 import sys
 from types import FrameType, FunctionType
 from typing import Any
@@ -33,6 +32,7 @@ from reroll.options import debugging
 
 FEWEST_EQUATIONS = 1500  # a shorter loop is traced in a blink, and the passes then know more about it
 _MOST_RETRIES = 6
+_GUESSED_TRIPS = 150  # of a `while`, which may well be short
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _TRIPS_FOR_A_SEGMENT = 8, 96, 12
 _MOST_VISITED = 20_000  # objects
 
@@ -92,7 +92,7 @@ def attempt(
 
 def _segments_for_writes(iterable: Any) -> float:
     """How many may be interpreted in vain, to find what the loop writes to."""
-    trips = math.inf if iterable is UNBOUND else length_of(iterable)
+    trips = _GUESSED_TRIPS if iterable is UNBOUND else length_of(iterable)
     return min(max(trips / _TRIPS_FOR_A_SEGMENT, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
 
 

@@ -109,7 +109,7 @@ class Caller:
             len: ops.length,
             abs: functools.partial(ops.unary, "abs"),
             list: lambda items=(): self._rec.made(ops.listed(items)),
-            tuple: lambda items=(): tuple(ops.listed(items)),
+            tuple: lambda items=(): items if type(now(items)) is tuple else tuple(ops.listed(items)),
             dict: self._dict,
             slice: slice,
             set: lambda items=(): ops.evaluate("{{*{}}}", list(map(ops.fixed, ops.listed(items)))),
@@ -263,7 +263,7 @@ class Caller:
                 raise Refusal(Obstacle.WRITE)
             self._ops.removals[id(mapping)] += 1
         elif name == "setdefault" and key not in mapping:
-            self._ops.changes.allow(mapping, [key])
+            self._ops.written_key(mapping, args[0])
         return getattr(mapping, name)(key, *args[1:])
 
     # --- Built-in functions ---

@@ -163,6 +163,8 @@ class Carrier:
     def _split(self, value: Any, hosts: list[Any], arrays: list[Any]) -> Any:
         rec, now = self._rec, value.value if type(value) is Host else value
         rec.spend()
+        if rec.sandbox.may_be_dead(now):
+            raise Refusal(Obstacle.OBJECT)
         if is_streamable(now):
             hosts.append(value if type(value) is Host else rec.token(value))
             arrays.append(rec.lifted(value))

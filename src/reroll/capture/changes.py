@@ -6,6 +6,7 @@ container holds the interpreter's values, so that every alias sees them. It is p
 
 import collections
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -39,10 +40,15 @@ class Changed:
     def add_keys(self, keys: Iterable[Any]) -> bool:
         """Call this before they are written. Returns whether any is new."""
         new = {key: self.container.get(key, UNBOUND) for key in keys if key not in self.before}
-        if any(value is UNBOUND for value in new.values()) and _is_iterated(self.container):
+        if any(value is UNBOUND for value in new.values()) and self._is_iterated:
             raise Refusal(Obstacle.WRITE)  # a key that comes and goes may move the others
         self.before |= new
         return bool(new)
+
+    @functools.cached_property
+    def _is_iterated(self) -> bool:
+        """This searches the whole heap."""
+        return any(type(holder) in _DICT_ITERATORS for holder in gc.get_referrers(self.container))
 
     def contents(self) -> tuple[Any, ...]:
         if type(self.container) is dict:
@@ -150,10 +156,6 @@ class Changes:
 
 def _contents_of(target: Any) -> Any:
     return target if type(target) in _CONTAINERS else instance_dict(target)
-
-
-def _is_iterated(container: Any) -> bool:
-    return any(isinstance(holder, _DICT_ITERATORS) for holder in gc.get_referrers(container))
 
 
 def _is_watched() -> bool:

@@ -66,6 +66,7 @@ class LoopRunner:
     _paths: list[_Compiled] = field(default_factory=list)
     _fitting: dict[Shapes, list[tuple[_Compiled, Shapes]]] = field(default_factory=dict)
     _slots: dict[tuple[int, int], str] = field(default_factory=dict)
+    _copied_from: dict[str, str] = field(default_factory=dict)  # the slot that each loaded value came from
     _sizes: set[frozenset[Any]] = field(default_factory=set)  # the shapes of each path's arrays
 
     def __post_init__(self) -> None:
@@ -210,7 +211,12 @@ class LoopRunner:
         return self._paths[-1]
 
     def _load(self, variable: int, shape: Structure) -> Any:
-        hosts = (self.rec.copy(self.slots(variable, at + 1)[at]) for at in range(ENDLESS))
+        def copy(at: int) -> Host:
+            host = self.rec.copy(slot := self.slots(variable, at + 1)[at])
+            self._copied_from[host.name] = slot
+            return host
+
+        hosts = map(copy, range(ENDLESS))
         return self.state.joined(shape, hosts, map(self.rec.read, self.registers(variable, shape)))
 
     def _store(self, variables: Any) -> tuple[dict[int, Structure], str]:
@@ -220,9 +226,9 @@ class LoopRunner:
             shape, hosts, arrays = self.state.split(self.variables.get(self.names[variable], UNBOUND))
             shapes[variable] = shape
             rec.segment.writes.update(zip(self.registers(variable, shape), map(rec.sandbox.atom, arrays)))
-            stores += (
-                f"{slot} = {rec.code(host)}" for slot, host in zip(self.slots(variable, len(hosts)), hosts)
-            )
+            for slot, code in zip(self.slots(variable, len(hosts)), map(rec.code, hosts)):
+                if self._copied_from.get(code) != slot:  # or no iteration could be skipped
+                    stores.append(f"{slot} = {code}")
         return shapes, "; ".join(stores)
 
 

@@ -138,7 +138,7 @@ class Operators:
         )
         items = [rec.compute(f"{value.name}[{rec.code(key)}]") for key in keys or range(len(held))]
         made = rebuilt(type(held), keys, items)
-        return made if isinstance(made, tuple) else rec.identify(made, value)
+        return made if type(made) is tuple and not made else rec.identify(made, value)
 
     def array(self, value: Any) -> Any:
         return self.rec.lifted(value) if is_array(now(value)) else value
@@ -174,7 +174,8 @@ class Operators:
         kinds = set(map(type, both))
         if name in ("add", "mul") and kinds & {tuple, list} and kinds <= {tuple, list, int}:
             left, right = (rec.fixed(self.sequence(each)) for each in (left, right))
-            return rec.made(getattr(operator, name)(left, right))
+            result = getattr(operator, name)(left, right)
+            return rec.made(result) if type(result) is list else result
         is_number = all(type(each) in (int, float) for each in both)
         is_typed = is_number and (name in ("add", "sub", "mul", "truediv") or name in _COMPARISONS)
         is_total = name in ("add", "sub", "mul") and is_number and type(both[0]) is type(both[1])
@@ -323,15 +324,23 @@ class Operators:
             return self.state.put(growing, index, value)
         if type(container) not in (list, dict):
             raise Refusal(Obstacle.WRITE)
-        if id(container) not in rec.path.made and not rec.is_changed(container):
-            if type(container) is list and (type(index) is Host or len(container) > LONGEST_CARRIED):
-                raise self.changes.as_filled(container)
-            if self.varies(index):  # each key would be a path
-                raise Refusal(Obstacle.WRITE)
-        if not is_key(index := self.fixed(index)):
+        is_unknown = id(container) not in rec.path.made and not rec.is_changed(container)
+        if (
+            is_unknown
+            and type(container) is list
+            and (type(index) is Host or len(container) > LONGEST_CARRIED)
+        ):
+            raise self.changes.as_filled(container)
+        container[self.written_key(container, index)] = value
+
+    def written_key(self, container: Any, key: Any) -> Any:
+        """`key` as a plain one, if the iteration may write there."""
+        is_own = id(container) in self.rec.path.made and not self.rec.is_changed(container)
+        would_be_paths = type(container) is dict and not is_own and self.varies(key)
+        if would_be_paths or not is_key(key := self.fixed(key)):
             raise Refusal(Obstacle.WRITE)
-        self.changes.allow(container, [index])
-        container[index] = value
+        self.changes.allow(container, [key])
+        return key
 
     # --- Iteration ---
 

@@ -1,8 +1,11 @@
 """Finding what a function may call or read, without running any of it."""
 
 import collections
+import contextvars
+import dis
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Set
 from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
@@ -13,13 +16,15 @@ import numpy as np
 
 from reroll._jax.sandbox import JitFunction
 from reroll.ir.source import nested_codes, per_code
-from reroll.provenance import Owner, is_library_file, is_users, owner_of_class
+from reroll.provenance import Owner, is_foundation, is_library_file, is_users, owner_of_class
 
 _WIDEST = 32  # items of a container
 _LEAVES = int, float, complex, str, bytes, type(None), np.ndarray, np.generic, jax.core.Tracer
 # The names by which code gets at a variable that it does not name.
 _ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _ANY_ATTRIBUTE = _ANY_GLOBAL | {"getattr", "attrgetter", "vars", "__dict__"}
+
+_UNTRACKED = dict, contextvars.ContextVar  # the collector may ignore them, whatever they lead to
 
 _owner_of_class = functools.lru_cache(maxsize=1024)(owner_of_class)
 
@@ -51,6 +56,8 @@ def all_readable(root: Any, most: int) -> list[Any] | None:
                 modules += filter(is_users, [instance_dict(value)])
             elif type(value) is FunctionType and not is_library_file(value.__code__.co_filename):
                 names |= (own := _names(value.__code__))
+                if _imports(value.__code__):
+                    modules += _importable(own)
                 pending += _holders(_named(value.__globals__, own, _ANY_GLOBAL))
             pending += _holders(_referents(value))
         # A module may be passed to any of the functions.
@@ -71,7 +78,7 @@ def _holders(values: Iterable[Any]) -> list[Any]:
         if (
             value.dtype.hasobject
             if type(value) is np.ndarray
-            else type(value) is dict or gc.is_tracked(value)
+            else type(value) in _UNTRACKED or gc.is_tracked(value)
         )
         and not issubclass(type(value), jax.core.Tracer | jax.Array)
     ]
@@ -88,6 +95,8 @@ def _referents(value: Any) -> Iterable[Any]:
         return _parts(value)
     if kind is np.ndarray:
         return value.flat
+    if kind is contextvars.ContextVar:
+        return *gc.get_referents(value), value.get(None)
     if issubclass(kind, weakref.ref):
         return [weakref.ref.__call__(value)]
     return () if issubclass(kind, ModuleType) else gc.get_referents(value)
@@ -96,6 +105,20 @@ def _referents(value: Any) -> Iterable[Any]:
 @per_code
 def _names(code: CodeType) -> frozenset[str]:
     return frozenset(name for each in nested_codes(code) for name in each.co_names)
+
+
+def _importable(names: Set[str]) -> list[dict[str, Any]]:
+    """The globals of each module of the user's, and of each library that has one of these names."""
+    scopes = [(name, instance_dict(module)) for name, module in list(sys.modules.items())]
+    return [
+        scope for name, scope in scopes if is_users(scope) or (name in names and not is_foundation(scope))
+    ]
+
+
+@per_code
+def _imports(code: CodeType) -> bool:
+    has_statement = any(dis.opmap["IMPORT_NAME"] in each.co_code[::2] for each in nested_codes(code))
+    return has_statement or not _names(code).isdisjoint({"import_module", "__import__", "modules"})
 
 
 def _parts(value: Any) -> Iterable[Any]:
