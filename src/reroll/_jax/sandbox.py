@@ -1,9 +1,10 @@
 """A trace to try operations in. Nothing of it reaches the program unless its equations are bound again."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -92,16 +93,20 @@ def input_types() -> tuple[Any, ...]:
     return tuple(var.aval for var in getattr(getattr(core.trace_ctx.trace, "frame", None), "invars", ()))
 
 
-_SCOPE = jax.named_scope("any")
-_SCOPED = _SCOPE(lambda: None).__code__
+@functools.cache
+def _scope_decorator() -> tuple[Any, CodeType]:
+    """The type of a named scope, and the code of a function that one has decorated."""
+    scope = jax.named_scope("any")
+    return type(scope), scope(lambda: None).__code__
 
 
 def named_scope_around(function: Any) -> tuple[str, Any] | None:
     """If `jax.named_scope` has decorated it: the name, and the function within."""
-    if type(function) is not FunctionType or function.__code__ is not _SCOPED:
+    kind, code = _scope_decorator()
+    if type(function) is not FunctionType or function.__code__ is not code:
         return None
     closure = inspect.getclosurevars(function).nonlocals
-    return (closure["self"].name, closure["func"]) if type(closure["self"]) is type(_SCOPE) else None
+    return (closure["self"].name, closure["func"]) if type(closure["self"]) is kind else None
 
 
 def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:

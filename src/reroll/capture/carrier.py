@@ -22,6 +22,7 @@ from reroll.capture.values import (
     is_numpy,
     is_simple_class,
     is_streamable,
+    now,
     parts_of,
     rebuilt,
 )
@@ -161,14 +162,14 @@ class Carrier:
         return Pieces(self._shapes[root], hosts, arrays)
 
     def _split(self, value: Any, hosts: list[Any], arrays: list[Any]) -> Any:
-        rec, now = self._rec, value.value if type(value) is Host else value
+        rec, held = self._rec, now(value)
         rec.spend()
-        if rec.sandbox.may_be_dead(now):
+        if rec.sandbox.may_be_dead(held):
             raise Refusal(Obstacle.OBJECT)
-        if is_streamable(now):
+        if is_streamable(held):
             hosts.append(value if type(value) is Host else rec.token(value))
             arrays.append(rec.lifted(value))
-            return ArrayPart(jax.typeof(now))
+            return ArrayPart(jax.typeof(held))
         if type(value) is _Sealed:
             hosts.append(value.entries)
             return value.node
@@ -176,9 +177,7 @@ class Carrier:
             growing.escapes = True
             hosts += [rec.copy(growing.name)] if growing.site else []
             return InnerList(growing) if growing.site else FixedPart(value, id(value))
-        if rec.is_changed(value):
-            return FixedPart(value, id(value))
-        if type(value) is tuple and not value:  # there is only one
+        if rec.is_changed(value) or (type(value) is tuple and not value):  # there is only one empty tuple
             return FixedPart(value, id(value))
         if type(value) is not Host and (parts := self._parts(value)):
             keys, items = parts
@@ -188,11 +187,11 @@ class Carrier:
             nodes = tuple(self._split(item, hosts, arrays) for item in items)
             return ContainerPart(type(value), keys, nodes, repr(keys))
         is_data = type(value) in NUMBERS or type(value) in (str, range) or is_numpy(value)
-        if type(now) is np.ndarray and rec.is_made(now.base):  # the iterations would share that array
+        if type(held) is np.ndarray and rec.is_made(held.base):  # the iterations would share that array
             return Lost
         if type(value) is Host or (is_data and not rec.is_made(value)):
             hosts.append(value)
-            kind: Any = (type(now), now.shape, now.dtype) if type(now) is np.ndarray else type(now)
+            kind: Any = (type(held), held.shape, held.dtype) if type(held) is np.ndarray else type(held)
             return VaryingPart(kind)
         is_own = rec.is_made(value) or issubclass(type(value), Internal | slice)
         return Lost if is_own else FixedPart(value, id(value))
@@ -280,7 +279,7 @@ class Carrier:
 
     def _position(self, growing: Growing, index: Any) -> str:
         at, size = self._rec.code(index), len(growing.base)
-        if type(index.value if type(index) is Host else index) is not int:
+        if type(now(index)) is not int:
             raise self.refusal(growing)
         if not self._rec.guard(f"{-size} <= {at} < {size}"):
             raise Refusal(Obstacle.RAISES)
@@ -300,8 +299,8 @@ class Carrier:
         return self._rec.compute(f"len({growing.name}) + {hidden}", is_optional=True, is_typed=True)
 
     def item(self, growing: Growing, index: Any) -> Any:
-        rec, now = self._rec, index.value if type(index) is Host else index
-        if growing.at_front or type(now) is not int:
+        rec = self._rec
+        if growing.at_front or type(now(index)) is not int:
             raise self.refusal(growing)
         if growing.positions is not None:
             return self._filled_item(growing, index)

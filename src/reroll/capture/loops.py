@@ -193,9 +193,7 @@ class LoopRunner:
         changed = [
             at
             for at, name in enumerate(self.names)
-            if self.variables[name] is not loaded[at]
-            or name in path.overwritten
-            or name in self.changes.by_name
+            if self.variables[name] is not loaded[at] or name in path.overwritten
         ]
         writes, stores = self._store(changed)
         segment = rec.end_segment()

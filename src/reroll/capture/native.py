@@ -189,13 +189,14 @@ class Native:
     def _hand_over(self, args: list[Any]) -> None:
         """JAX keeps the trace of a function, so a second use would not see what the closure holds by then."""
         rec, items = self._rec, [item for arg in args if type(arg) in (list, tuple) for item in arg]
-        _refuse_callable_trees(args + items)
-        for each in args + items if rec.changed else ():
+        functions = list(filter(callable, args + items))
+        _refuse_callable_trees(functions)
+        for each in functions if rec.changed else ():
             if type(each) is Routine and not rec.is_made(each):  # a bound method, which equals the last one
                 raise Refusal(Obstacle.CLOSURE)
             if self._is_lasting(each):
                 self._check_jitted(each)
-        for function in {id(each) for each in args + items if callable(each) and rec.is_made(each)}:
+        for function in {id(each) for each in functions if rec.is_made(each)}:
             if rec.path.made.pop(function, None) is None:
                 raise Refusal(Obstacle.CLOSURE)
 

@@ -45,6 +45,7 @@ def all_readable(root: Any, most: int) -> list[Any] | None:
     seen, names, modules = dict[int, Any](), set[str](), list[dict[str, Any]]()
     pending = [root]
     while pending:
+        imported = set[str]()
         while pending:
             value = pending.pop()
             if id(value) in seen:
@@ -57,9 +58,11 @@ def all_readable(root: Any, most: int) -> list[Any] | None:
             elif type(value) is FunctionType and not is_library_file(value.__code__.co_filename):
                 names |= (own := _names(value.__code__))
                 if _imports(value.__code__):
-                    modules += _importable(own)
+                    imported |= own
                 pending += _holders(_named(value.__globals__, own, _ANY_GLOBAL))
             pending += _holders(_referents(value))
+        if imported:
+            modules += _importable(imported)
         # A module may be passed to any of the functions.
         named = (value for module in modules for value in _named(module, names, _ANY_ATTRIBUTE))
         pending = [value for value in _holders(named) if id(value) not in seen]
